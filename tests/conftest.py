@@ -1,0 +1,50 @@
+"""Clusters that tests share, since each takes seconds to start."""
+
+import contextlib
+
+import pytest
+
+import nbdist
+
+
+def tidy(cluster):
+    """Leave a shared cluster idle, whole and without jobs, or else shut it down."""
+    try:
+        cluster.interrupt()
+        cluster.restart()
+        with contextlib.suppress(nbdist.WorkerError):
+            cluster.wait(30)
+        cluster.run("import nbdist; nbdist.job.close_all()")
+    except Exception:
+        cluster.shutdown()
+
+
+@pytest.fixture(scope="session")
+def cluster_cache():
+    cache = {}
+    yield cache
+    for cluster in cache.values():
+        cluster.shutdown()
+
+
+@pytest.fixture
+def clusters(cluster_cache):
+    """``clusters(workers, ps)`` gives a shared cluster. Prefer the sizes (2, 1), (4, 3), (3, 0)."""
+    used = set()
+
+    def get(workers=2, ps=0):
+        size = (workers, ps)
+        if size not in cluster_cache or cluster_cache[size].closed:
+            cluster_cache[size] = nbdist.Cluster(workers, ps, device="cpu", namespace={})
+        used.add(cluster_cache[size])
+        return cluster_cache[size]
+
+    yield get
+    for cluster in used:
+        tidy(cluster)
+
+
+@pytest.fixture
+def cluster(clusters):
+    """Two trainers and a server. Variables last from test to test; jobs do not."""
+    return clusters(2, 1)
