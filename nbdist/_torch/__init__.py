@@ -1,0 +1,1 @@
+"""Every use of a private PyTorch API. Each has a test in tests/torch_private."""

@@ -1,0 +1,96 @@
+"""Private parts of autograd, modules and optimizers that jobs rely on."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree
+
+unintercepted = torch._C.DisableTorchFunctionSubclass
+"""Inside, tensor subclasses' ``__torch_function__`` is not called."""
+
+leaves = _pytree.tree_leaves
+foreach_norm = torch._foreach_norm
+foreach_mul_ = torch._foreach_mul_
+foreach_zero_ = torch._foreach_zero_
+unscale_and_check_ = torch._amp_foreach_non_finite_check_and_unscale_
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call ``callback`` when the running backward pass ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def version(tensor: Tensor) -> int:
+    """A count of in-place changes, shared with the tensor's views."""
+    return tensor._version
+
+
+def base(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def is_aliased(tensor: Tensor) -> bool:
+    """Whether another tensor shares this one's memory."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > 2  # the tensor, and `storage`
+
+
+def can_hook_saved_tensors() -> bool:
+    """False under someone else's saved-tensor hooks, and where `torch.func` forbids them."""
+    autograd: Any = torch._C._autograd
+    return (
+        autograd._saved_tensors_hooks_is_enabled()
+        and autograd._top_saved_tensors_default_hooks(True) is None
+    )
+
+
+def wrapped_call(module: nn.Module) -> Callable[..., Any] | None:
+    return module._compiled_call_impl
+
+
+def wrap_call(module: nn.Module, call: Callable[..., Any] | None) -> Callable[..., Any] | None:
+    """Make ``module(...)`` run ``call``, and return what it replaces.
+
+    Unlike a patched ``forward``, this is left out of copies and pickles.
+    """
+    previous = module._compiled_call_impl
+    module._compiled_call_impl = call
+    return previous
+
+
+def plain_call(module: nn.Module) -> Callable[..., Any]:
+    """``module(...)``, hooks included, without what `wrap_call` installed."""
+    return module._call_impl
+
+
+def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    return module._buffers
+
+
+def step_hooks(optimizer: Any) -> tuple[list[Any], list[Any]]:
+    """The optimizer's own step pre-hooks and post-hooks."""
+    pre, post = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    return list(pre.values()), list(post.values())
+
+
+@contextmanager
+def step_hooks_lifted(optimizer: Any) -> Iterator[None]:
+    """Inside, the optimizer's step skips its own hooks."""
+    pre, post = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = {}, {}
+    try:
+        yield
+    finally:
+        optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = pre, post
+
+
+def initialiser(module: nn.Module) -> Callable[[], None] | None:
+    """The method that gives a module's tensors their first values. Attention's is private."""
+    return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)

@@ -1,0 +1,252 @@
+"""The private PyTorch APIs that recording a forward pass needs."""
+
+import copy
+import logging
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache, partial
+from types import FrameType
+from typing import Any, Protocol
+
+import torch
+import torch.utils.checkpoint as checkpointing
+from torch import Tensor, nn
+from torch.autograd.function import _SingleLevelFunction
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map
+
+__all__ = ["tree_leaves", "tree_map"]
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+_CALL = nn.Module._call_impl.__code__
+
+unintercepted = torch._C.DisableTorchFunction
+transforms_active = torch._C._are_functorch_transforms_active
+
+
+class Uncomputed(RuntimeError):
+    """Code has reached for the values of a `Hollow` tensor."""
+
+
+class Hollow(Tensor):
+    """A tensor with a shape and no memory. Code that reaches for its values gets an error."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls: Any, shape: Any, strides: Any, dtype: Any, device: Any) -> Any:
+        return Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore
+        raise Uncomputed(
+            f"{func} needs the values of a tensor that has not been computed. Either its forward "
+            "pass failed, or it reached code that nbdist can't follow (a C++ "
+            "extension, torch.func or another thread). Call nbdist.spmd.eager(module) on the "
+            "module that holds that code."
+        )
+
+
+def become(hollow: Tensor, real: Tensor) -> None:
+    """Turn the object ``hollow`` into ``real``, graph included. ``real`` is spent."""
+    hollow.__class__, real.__class__ = Tensor, type(hollow)
+    torch._C._swap_tensor_impl(hollow, real)
+
+
+@cache
+def _fake_mode() -> Any:
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode()
+
+
+@contextmanager
+def rehearsing(fake: bool) -> Iterator[None]:
+    """Ops here leave no mark. With ``fake``, tensors have a device but hold nothing."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    disabled, logger.disabled = logger.disabled, True  # it logs every error that it raises
+    keep = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0))
+    state, mode = torch.default_generator.get_state(), _fake_mode() if fake else nullcontext()
+    try:
+        with unintercepted(), _disable_current_modes(), keep, mode:
+            yield
+    finally:
+        torch.default_generator.set_state(state)
+        logger.disabled = disabled
+
+
+def shares_memory(first: Tensor, second: Tensor) -> bool:
+    return bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
+
+
+def version(tensor: Tensor) -> int:
+    """A number that in-place changes increase."""
+    return -1 if tensor.is_inference() else tensor._version
+
+
+def base(tensor: Tensor) -> Tensor:
+    """The tensor that this one is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    """Whether the user has put any on this parameter. A job's own don't count."""
+    with unintercepted():
+        before, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    homes = (getattr(getattr(h, "func", h), "__module__", "") for h in (after or {}).values())
+    return bool(before) or not all(str(home).startswith("nbdist.") for home in homes)
+
+
+def future_hooks(tensor: Tensor) -> Mapping[int, Any]:
+    """The hooks that `register_hook` will add, as a mapping that outlives the tensor."""
+    tensor.register_hook(lambda grad: None).remove()
+    return tensor._backward_hooks  # type: ignore[return-value]
+
+
+def without_mode(mode: object) -> AbstractContextManager[Any]:
+    """Leave a `TorchFunctionMode` for a while, if it is the innermost."""
+    if torch.overrides._get_current_function_mode() is mode:
+        return torch.overrides._pop_mode_temporarily()
+    return nullcontext()
+
+
+def call_module(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Run a module's hooks and forward, passing by whatever has replaced its call."""
+    return nn.Module._call_impl(module, *args, **kwargs)
+
+
+@contextmanager
+def wrapping(wrappers: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """Route each module's calls through ``wrapper(call, *args, **kwargs)``, hooks included."""
+    before = {module: vars(module).get("_compiled_call_impl") for module in wrappers}
+    for module, wrapper in wrappers.items():
+        vars(module)["_compiled_call_impl"] = partial(wrapper, before[module] or module._call_impl)
+    try:
+        yield
+    finally:
+        for module, call in before.items():
+            vars(module)["_compiled_call_impl"] = call
+
+
+def understudy(
+    model: nn.Module, buffer: Callable[[Tensor], Tensor], hooks: bool = False
+) -> nn.Module:
+    """A copy of the module tree with the same parameters, to run without leaving a mark."""
+    copies: dict[int, Any] = {}
+
+    def clone(value: Any) -> Any:
+        if id(value) in copies:
+            return copies[id(value)]
+        if isinstance(value, torch.jit.ScriptModule):
+            return value
+        if isinstance(value, nn.Module):
+            twin = copies[id(value)] = object.__new__(type(value))
+            state = {key: clone(item) for key, item in vars(value).items()}
+            state |= {key: type(state[key])() for key in _HOOKS if not hooks}
+            vars(twin).update(state, _compiled_call_impl=None)
+            return twin
+        if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
+            return copies.setdefault(id(value), buffer(value))
+        if type(value) is dict:
+            return {key: clone(item) for key, item in value.items()}
+        if type(value) is list:
+            return [clone(item) for item in value]
+        if isinstance(getattr(value, "__self__", None), nn.Module) and hasattr(value, "__func__"):
+            return value.__func__.__get__(clone(value.__self__))
+        return copy.copy(value) if isinstance(value, dict | list | set) else value
+
+    return clone(model)  # type: ignore[no-any-return]
+
+
+def running_modules(frames: Iterable[FrameType]) -> Iterator[nn.Module]:
+    """The modules whose calls are among these frames."""
+    return (frame.f_locals["self"] for frame in frames if frame.f_code is _CALL)
+
+
+def has_forward_hooks(model: nn.Module) -> bool:
+    return any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
+
+
+def uncompiled() -> AbstractContextManager[Any]:
+    """Make `torch.compile` regions run as the Python that they were written in."""
+    if "torch._dynamo" not in sys.modules:
+        return nullcontext()
+    return torch.compiler.set_stance("force_eager")  # type: ignore[no-any-return]
+
+
+class Listener(Protocol):
+    """Takes over the calls that a `TorchFunctionMode` never sees."""
+
+    def function(self, cls: type, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
+
+    def checkpoint(
+        self, start: Callable[[Any], Generator[Any, Any, Any]], function: Any
+    ) -> Generator[Any, Any, Any]: ...
+
+
+_local = threading.local()
+_patch_lock = threading.Lock()
+_patches = 0
+_checkpoint_steps = checkpointing._checkpoint_without_reentrant_generator
+_BYPASSED = not isinstance(vars(torch.autograd.Function)["apply"], classmethod)
+"""From torch 2.14, Functions and checkpoints no longer pass through what `listening` patches."""
+_script_call = torch.jit.ScriptFunction.__call__
+
+
+def listener() -> Any:
+    """Whoever is `listening` on this thread, or None."""
+    return getattr(_local, "listener", None)
+
+
+def _call_script(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    call: Any = partial(_script_call, function)
+    if (current := listener()) is None:
+        return call(*args, **kwargs)
+    return current.function(torch.jit.ScriptFunction, call, args, kwargs)
+
+
+def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+    apply = super(_SingleLevelFunction, cls).apply  # type: ignore[misc]
+    if (current := listener()) is None:
+        return apply(*args, **kwargs)
+    return current.function(cls, apply, args, kwargs)
+
+
+def _checkpoint(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if (current := listener()) is None:
+        return _checkpoint_steps(function, *args, **kwargs)
+    return current.checkpoint(lambda again: _checkpoint_steps(again, *args, **kwargs), function)
+
+
+@contextmanager
+def listening(new: Listener) -> Iterator[None]:
+    """Hand this thread's custom autograd Functions, script functions and checkpoints to ``new``."""
+    global _patches
+    if _BYPASSED:
+        warnings.warn(
+            f"On torch {torch.__version__}, custom autograd Functions, backward hooks and "
+            "activation checkpointing can give wrong gradients under a model axis. If the model "
+            "has any, use torch 2.13, or a plan with only data axes and servers.",
+            stacklevel=1,
+        )
+    with _patch_lock:
+        _patches += 1
+        # Patching below `Function.apply` also catches `f = MyFunction.apply`, bound long ago.
+        _SingleLevelFunction.apply = classmethod(_apply)  # type: ignore[attr-defined]
+        checkpointing._checkpoint_without_reentrant_generator = _checkpoint  # type: ignore
+        torch.jit.ScriptFunction.__call__ = _call_script  # type: ignore
+    before, _local.listener = listener(), new
+    try:
+        yield
+    finally:
+        _local.listener = before
+        with _patch_lock:
+            _patches -= 1
+            if not _patches:
+                del _SingleLevelFunction.apply  # type: ignore[attr-defined]
+                checkpointing._checkpoint_without_reentrant_generator = _checkpoint_steps
+                torch.jit.ScriptFunction.__call__ = _script_call  # type: ignore

@@ -1,0 +1,95 @@
+"""Each test fails if PyTorch changes a private API that jobs rely on."""
+
+import copy
+
+import torch
+from torch import nn
+
+from nbdist._torch import autograd
+
+
+def test_after_backward_runs_once_all_gradients_are_in():
+    a, b = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True)
+    seen = []
+
+    def hook(grad):
+        seen.append(autograd.in_backward())
+        autograd.after_backward(lambda: seen.append((a.grad.item(), b.grad.item())))
+
+    loss = 2 * a + 3 * b
+    loss.register_hook(hook)
+    loss.backward()
+    assert seen == [True, (2, 3)] and not autograd.in_backward()
+
+
+def test_views_share_version_base_and_memory():
+    tensor = torch.zeros(4)
+    assert not autograd.is_aliased(tensor)
+    view, before = tensor[1:], autograd.version(tensor)
+    view.detach().add_(1)
+    assert autograd.version(tensor) > before
+    assert autograd.base(view) is tensor and autograd.is_aliased(tensor)
+    del view
+    assert not autograd.is_aliased(tensor)
+
+
+def test_saved_tensor_hooks_are_seen():
+    assert autograd.can_hook_saved_tensors()
+    with torch.autograd.graph.save_on_cpu():
+        assert not autograd.can_hook_saved_tensors()
+    with torch.autograd.graph.disable_saved_tensors_hooks("no"):
+        assert not autograd.can_hook_saved_tensors()
+
+
+def test_a_wrapped_call_is_not_copied():
+    module, x = nn.Identity(), torch.ones(1)
+    module.register_forward_hook(lambda module, args, output: output * 2)
+
+    def call(x):
+        return autograd.plain_call(module)(x) + 1
+
+    assert autograd.wrap_call(module, call) is None and autograd.wrapped_call(module) is call
+    assert (module(x), copy.deepcopy(module)(x)) == (3, 2)
+
+
+def test_step_hooks_can_be_lifted():
+    optimizer, calls = torch.optim.SGD([nn.Parameter(torch.ones(1))]), []
+    optimizer.register_step_pre_hook(lambda *args: calls.append("pre"))
+    optimizer.register_step_post_hook(lambda *args: calls.append("post"))
+    before, after = autograd.step_hooks(optimizer)
+    with autograd.step_hooks_lifted(optimizer):
+        optimizer.step()
+    assert (len(before), len(after), calls) == (1, 1, [])
+    optimizer.step()
+    assert calls == ["pre", "post"]
+
+
+def test_foreach_functions_reach_a_subclass_unless_unintercepted():
+    seen = []
+
+    class Watched(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            seen.append(func)
+
+    watched, one = torch.ones(2).as_subclass(Watched), torch.ones(1)
+    calls = {
+        autograd.foreach_norm: (),
+        autograd.foreach_mul_: (2.0,),
+        autograd.foreach_zero_: (),
+        autograd.unscale_and_check_: (one, one),
+    }
+    for func, args in calls.items():
+        func([watched], *args)
+    with autograd.unintercepted():
+        assert watched.sum() == 2
+    assert seen == list(calls)
+
+
+def test_modules_show_their_buffers_and_initialisers():
+    norm, attention = nn.BatchNorm1d(2), nn.MultiheadAttention(2, 1)
+    assert autograd.own_buffers(norm)["running_mean"] is norm.running_mean
+    before = attention.in_proj_weight.clone()
+    autograd.initialiser(attention)()
+    assert not torch.equal(before, attention.in_proj_weight)
+    assert autograd.leaves({"a": (1, [2])}) == [1, 2]

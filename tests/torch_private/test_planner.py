@@ -1,0 +1,58 @@
+"""The private APIs behind a rehearsal still behave as it expects."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from nbdist._torch import planner
+
+
+def work(x):
+    """Twice, so that the second round takes the shortcuts."""
+    for _ in range(2):
+        y = (x.t() @ x).view(2, 2, 4).transpose(0, 1)[:, 1:].exp().expand(3, 2, 1, 4)
+        z = (y * torch.ones(4)).detach().half()
+    return y, z
+
+
+def test_fakes_give_the_shapes_and_counts_of_real_tensors():
+    real = torch.ones(3, 4)
+    with planner.Tally() as expected:
+        wanted = work(real)
+    with planner.fakes() as fake:
+        x = fake(real)
+        with planner.Tally() as tally:
+            got = work(x)
+        assert planner.storage_id(x.t()) == planner.storage_id(x) != planner.storage_id(x + 1)
+        with pytest.raises(planner.NEEDS_VALUES):
+            x.sum().item()
+    for ours, theirs in zip(got, wanted, strict=True):
+        assert planner.is_fake(ours) and ours.device == theirs.device
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+    assert tally.flops == expected.flops == 2 * 2 * 4 * 3 * 4
+    assert (tally.ops, tally.touched, tally.peak) == (expected.ops, expected.touched, expected.peak)
+
+
+def test_the_peak_counts_only_what_is_alive():
+    x = torch.ones(100)
+    with planner.Tally() as tally:
+        for _ in range(5):
+            x = x + 1
+    assert tally.peak == 800
+
+
+def test_attention_on_the_cpu_has_flops():
+    q = torch.ones(1, 2, 8, 4)
+    with planner.Tally() as tally:
+        F.scaled_dot_product_attention(q, q, q)
+    assert tally.flops == 2 * 2 * (2 * 8 * 8 * 4)
+
+
+def test_hooks_can_be_dropped():
+    module, calls = nn.Identity(), []
+    module.register_forward_pre_hook(lambda *args: calls.append(args))
+    module.register_forward_hook(lambda *args: calls.append(args))
+    planner.keep_hooks(module, lambda hook: False)
+    module(torch.ones(1))
+    assert not calls

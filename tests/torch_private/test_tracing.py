@@ -1,0 +1,98 @@
+"""The private PyTorch APIs behind recording still do what nbdist needs."""
+
+import pytest
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
+
+from nbdist._torch import tracing
+
+
+class Double(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * 2)
+
+
+double = Double.apply
+
+
+def test_a_hollow_tensor_refuses_reads_and_can_become_a_real_one():
+    hollow = tracing.Hollow((2,), (1,), torch.float32, torch.device("cpu"))
+    with pytest.raises(RuntimeError, match="has not been computed"):
+        hollow + 1
+    leaf = torch.ones(2, requires_grad=True)
+    tracing.become(hollow, leaf * 3)
+    hollow.sum().backward()
+    assert type(hollow) is torch.Tensor
+    assert leaf.grad.tolist() == [3, 3]
+
+
+def test_fake_tensors_follow_autocast_and_views():
+    with tracing.rehearsing(fake=True), torch.autocast("cpu", torch.bfloat16):
+        x = torch.empty(1 << 20, 1 << 20)
+        assert (x @ x).dtype == torch.bfloat16
+        assert tracing.shares_memory(x, x.t())
+        assert not tracing.shares_memory(x, x + 1)
+
+
+def test_versions_bases_and_hooks():
+    x = torch.zeros(2, requires_grad=True)
+    y = x * 1
+    assert tracing.base(y[0]) is y is tracing.base(y)
+    assert tracing.version(y) < tracing.version(y.add_(1))
+    hooks = tracing.future_hooks(y)
+    assert not hooks
+    y.register_hook(print)
+    assert hooks
+    assert not tracing.has_gradient_hooks(x)
+    x.register_post_accumulate_grad_hook(print)
+    assert tracing.has_gradient_hooks(x)
+
+
+def test_a_listener_hears_of_functions_and_checkpoints():
+    heard = []
+
+    class Listener:
+        def function(self, cls, apply, args, kwargs):
+            heard.append(cls)
+            return apply(*args, **kwargs)
+
+        def checkpoint(self, start, function):
+            heard.append(function)
+            yield from start(function)
+
+    x = torch.ones(1, requires_grad=True)
+    with tracing.listening(Listener()):
+        assert double(x) == 2
+        checkpoint(torch.exp, x, use_reentrant=False).backward()
+    double(x)
+    assert (heard[0], heard[1], heard.count(Double)) == (Double, torch.exp, 1)
+    assert x.grad == x.exp()
+
+
+def test_calls_of_modules_are_wrapped_and_understudies_have_no_hooks():
+    model = nn.Sequential(nn.Identity(), nn.BatchNorm1d(1))
+    model[0].register_forward_hook(lambda module, args, out: out + 1)
+    with tracing.wrapping({model[0]: lambda call, x: call(x) * 10}):
+        assert (model[0](1), tracing.call_module(model[0], 1)) == (20, 2)
+    twin = tracing.understudy(model, torch.clone)
+    assert (model[0](1), twin[0](1)) == (2, 1)
+    assert tracing.has_forward_hooks(model)
+    assert not tracing.has_forward_hooks(twin)
+    assert twin[1].weight is model[1].weight
+    assert twin[1].running_mean is not model[1].running_mean
+
+
+def test_a_mode_can_be_left():
+    class Zero(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return 0
+
+    with Zero() as mode:
+        with tracing.without_mode(mode):
+            outside = torch.ones(())
+        with tracing.unintercepted():
+            disabled = torch.ones(())
+        inside = torch.ones(())
+    assert (inside, outside, disabled) == (0, 1, 1)
+    assert not tracing.transforms_active()
