@@ -1,0 +1,312 @@
+"""From a few pins to a layout for every parameter, op and gradient."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
+from math import prod
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from nbdist._torch import tracing
+from nbdist.plan import Layout, Mesh, Resolved, Served, Split
+from nbdist.plan.errors import literal, suggest
+from nbdist.spmd.choices import Need
+from nbdist.spmd.cuts import model_mesh
+from nbdist.spmd.edges import Turns
+from nbdist.spmd.example import Example
+from nbdist.spmd.graph import Graph, Meta
+from nbdist.spmd.partition import Placed, Program
+from nbdist.spmd.propagate import Propagation
+from nbdist.spmd.recorder import Fallback
+from nbdist.spmd.steps import Form
+from nbdist.spmd.subject import edge_pins
+from nbdist.spmd.trace import Trace, Tracer
+from nbdist.spmd.transfers import Collective, Place
+
+
+class TensorLayout(NamedTuple):
+    """A tensor of an op. One that is ``per_trainer`` has this shape for each trainer's batch."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    layout: Layout
+    per_trainer: bool = False
+
+
+@dataclass(frozen=True)
+class OpLayout:
+    """One op of a step's "forward", "backward" or "update" ``stage``.
+
+    ``axes`` divide its work, and ``summed`` are those over which its result is then added up.
+    ``flops`` is for one trainer's batch and ``local_flops`` what the busiest trainer computes.
+    ``note`` says what has to be resharded first.
+    """
+
+    stage: str
+    name: str
+    op: str
+    inputs: tuple[TensorLayout, ...]
+    outputs: tuple[TensorLayout, ...]
+    axes: tuple[str, ...] = ()
+    summed: tuple[str, ...] = ()
+    flops: int = 0
+    local_flops: int = 0
+    note: str = ""
+
+
+def place_of(mesh: Mesh, rank: int) -> Place:
+    inner = model_mesh(mesh)
+    return Place(inner, mesh.peers(rank, tuple(inner.sizes)), mesh.index(rank, tuple(inner.sizes)))
+
+
+@dataclass(eq=False)
+class Completion:
+    """``layouts`` holds every parameter that is not on a server. The rest is worked out on use."""
+
+    mesh: Mesh
+    layouts: dict[str, Layout]
+    _parameters: dict[str, Meta]
+    _aliases: dict[str, str]
+    _reasons: dict[str, str]
+    _trace: Trace
+    _programs: dict[tuple[Graph, int], Program] = field(default_factory=dict)
+
+    @cached_property
+    def split(self) -> frozenset[str]:
+        """The parameters that a model axis splits."""
+        axes = set(model_mesh(self.mesh).sizes)
+        return frozenset(name for name, one in self.layouts.items() if axes & set(one.axes))
+
+    @property
+    def fallbacks(self) -> list[Fallback]:
+        """The calls that run on whole tensors."""
+        return list(self._trace.fallbacks)
+
+    @property
+    def opaque(self) -> frozenset[str]:
+        """The modules whose code can't be followed, and which therefore run as they are."""
+        return self._trace.opaque
+
+    @property
+    def reads(self) -> list[str]:
+        """The parameters that the forward pass reads, in the order of their first use."""
+        return list(self._trace.reads)
+
+    @property
+    def eager_reads(self) -> frozenset[str]:
+        """Those that code on a trainer's own rows reads. The job sums their gradients."""
+        return frozenset(self._trace.eager_reads)
+
+    @cached_property
+    def reshards(self) -> list[str]:
+        """A sentence for each op whose operands' layouts conflict."""
+        placed = (one for graph in self._trace.graphs for one in self._program(graph, 0).placed)
+        return [
+            f"{one.step.name} {note}"
+            for one in placed
+            if (note := _note(one.arriving, one.choice.needs))
+        ]
+
+    def why(self, name: str) -> str:
+        """How a parameter came by its layout."""
+        if name not in self._aliases:
+            hint = suggest(name, self._aliases, "parameters")
+            raise KeyError(f"{name} is not a parameter of the model. {hint}")
+        return self._reasons[self._aliases[name]]
+
+    def collectives(self, rank: int) -> list[Collective]:
+        """What ``rank`` calls along the model axes in a step, if all batches are like the example.
+
+        A "send" is listed for its receiver. The backward pass is taken to start from the model's
+        ``loss`` if it returns one, and else from all its outputs.
+        """
+        place, found = place_of(self.mesh, rank), []
+        for graph, outputs, _ in self._trace.passes:
+            program = self._program(graph, place.position)
+            if outputs is None:
+                found += [Turns(program.place, (program,)).pooling] * bool(graph.inputs)
+                found += program.forward_collectives()
+            else:
+                found += program.backward_collectives(outputs)
+        return [
+            one._replace(members=place.members(one.members))
+            for one in found
+            if len(one.members) > 1
+        ]
+
+    @cached_property
+    def ops(self) -> list[OpLayout]:
+        """Every op of a step, in order. Checkpointed ops are listed again in the backward stage."""
+        ops: list[OpLayout] = []
+        for graph, outputs, recomputed in self._trace.passes:
+            program = self._program(graph, 0)
+            if outputs is None:
+                stage = "backward" if recomputed else "forward"
+                ops += [self._forward(graph, one, stage) for one in program.placed]
+                continue
+            reached = graph.reached(outputs)
+            for one in reversed(program.placed):
+                if one.node.op.differentiable and not reached.isdisjoint(one.step.writes):
+                    ops.append(self._backward(graph, one))
+        return ops + list(self._updates())
+
+    def forward_ops(self) -> Iterator[OpLayout]:
+        """Those of `ops` in the forward stage, without working out the rest."""
+        for graph, outputs, recomputed in self._trace.passes:
+            if outputs is None and not recomputed:
+                for one in self._program(graph, 0).placed:
+                    yield self._forward(graph, one, "forward")
+
+    def _program(self, graph: Graph, position: int) -> Program:
+        if (graph, position) not in self._programs:
+            mesh = model_mesh(self.mesh)
+            everyone = tuple(range(mesh.size))
+            place = Place(mesh, everyone, position)
+            self._programs[graph, position] = Program(graph, self.layouts, place, everyone)
+        return self._programs[graph, position]
+
+    def _forward(self, graph: Graph, placed: Placed, stage: str) -> OpLayout:
+        def tensor(value: int, form: Form) -> TensorLayout:
+            shape, _, dtype, _ = graph.metas[value]
+            return TensorLayout(
+                graph.names[value], shape, dtype, form.layout, form.join is not None
+            )
+
+        (op, operands, _), (cuts, needs, forms), _, step = placed
+        share = prod(
+            sum(stop - start for start, stop in step.ranges(label)) / op.signature.sizes[label]
+            for label in cuts
+        )
+        return OpLayout(
+            stage,
+            step.name,
+            op.name,
+            tuple(map(tensor, operands, (need.form for need in needs))),
+            tuple(map(tensor, step.writes, forms)),
+            tuple(axis for cut in cuts.values() for axis in cut.axes),
+            tuple(a for label in op.signature.summed if label in cuts for a in cuts[label].axes),
+            op.flops,
+            round(op.flops * share * (1 if forms[0].join is None else step.batches)),
+            _note(placed.arriving, needs),
+        )
+
+    def _backward(self, graph: Graph, placed: Placed) -> OpLayout:
+        """A gradient op is divided as its forward op is, whatever its operands came from."""
+
+        def gradient(tensor: TensorLayout) -> TensorLayout:
+            return tensor._replace(name=f"{tensor.name}.grad")
+
+        forward, op = self._forward(graph, placed, "backward"), placed.node.op
+        wanted = [t for t, m in zip(forward.inputs, op.operands, strict=True) if m.requires_grad]
+        products = min(len(wanted), 2)
+        return replace(
+            forward,
+            op=f"{op.name}_backward",
+            inputs=tuple(map(gradient, forward.outputs)),
+            outputs=tuple(map(gradient, wanted)),
+            summed=tuple(dict.fromkeys(a for need in placed.choice.needs for a in need.shared)),
+            flops=forward.flops * products,
+            local_flops=forward.local_flops * products,
+            note="",
+        )
+
+    def _updates(self) -> Iterator[OpLayout]:
+        scalars = tuple(
+            TensorLayout(name, (), torch.float32, Layout(())) for name in ("step", "lr", "clip")
+        )
+        for name, layout in self.layouts.items():
+            shape, _, dtype, trained = self._parameters[name]
+            if trained:
+                names = (name, f"{name}.grad", f"{name}.moments")
+                own, grad, moments = (TensorLayout(one, shape, dtype, layout) for one in names)
+                local = prod(layout.local_shape(shape, self.mesh, 0))
+                inputs, outputs = (own, grad, moments, *scalars), (own, moments, scalars[0])
+                yield OpLayout(
+                    "update", name, "step", inputs, outputs, layout.axes, (), prod(shape), local
+                )
+
+
+@lru_cache(maxsize=1024)
+def _note(arriving: tuple[Form, ...], needs: tuple[Need, ...]) -> str:
+    """Slicing a replica is free, so only what moves bytes counts."""
+    return "; ".join(
+        f"reshards operand {index} from {literal(form.layout.spec)} to "
+        f"{literal(need.form.layout.spec)}"
+        for index, (form, need) in enumerate(zip(arriving, needs, strict=True))
+        if any(a.axes and a != b for a, b in zip(form[0].dims, need.form[0].dims, strict=True))
+    )
+
+
+def complete(
+    model: nn.Module,
+    resolved: Resolved,
+    example: Example,
+    tracer: Tracer | None = None,
+    whole: Collection[str] = (),
+) -> Completion:
+    """Infer what the plan does not pin. It needs no cluster, and reads no parameter's values.
+
+    A ``tracer`` of the same model and example saves tracing it again. The parameters named in
+    ``whole`` are never split by inference.
+    """
+    tracer, mesh = tracer or Tracer(model, example), resolved.mesh
+    axes, pins = tuple(model_mesh(mesh).sizes), edge_pins(resolved)
+    trace = tracer.trace(pins, resolved.run)
+    pinned = {name: one for name, one in resolved.pins.items() if isinstance(one, Layout)}
+    served = {name for name, one in resolved.pins.items() if isinstance(one, Served)}
+    on_model = {name: layout.only(axes) for name, layout in pinned.items()}
+    propagation = Propagation(trace.graphs, on_model, served | set(whole))
+    propagation.run()
+
+    parameters: dict[str, Meta] = {}
+    names: dict[int, str] = {}
+    aliases = {}
+    with tracing.unintercepted():
+        for alias, parameter in model.named_parameters(remove_duplicate=False):
+            aliases[alias] = names.setdefault(id(parameter), alias)
+            if aliases[alias] == alias:
+                parameters[alias] = Meta.of(parameter)
+    layouts, reasons = {}, {}
+    for name, meta in parameters.items():
+        layout = propagation.layout(name, len(meta.shape))
+        if name in pinned:
+            pairs = zip(pinned[name].dims, layout.dims, strict=True)
+            layout = Layout(tuple(Split(p.axes, cut.segments, cut.unit) for p, cut in pairs))
+        if name not in served:
+            layouts[name] = layout
+        reasons[name] = _reason(name, layout, resolved, propagation, trace)
+    completion = Completion(mesh, layouts, parameters, aliases, reasons, trace)
+    if gathered := completion.split & trace.eager_reads:
+        completion._trace = tracer.trace(pins, resolved.run, gathered)
+    return completion
+
+
+def _reason(
+    name: str, layout: Layout, resolved: Resolved, propagation: Propagation, trace: Trace
+) -> str:
+    details = "".join(
+        f" Dim {dim} is cut"
+        + f" in each of its {split.segments} fused segments" * (split.segments > 1)
+        + f" in units of {split.unit} (such as whole heads)" * (split.unit > 1)
+        + "."
+        for dim, split in enumerate(layout.dims)
+        if split.segments > 1 or split.unit > 1
+    )
+    if name in resolved.pins:
+        key = resolved.keys.get(name)
+        by = f" by the plan's entry {literal(key)}" if key else ""
+        return f"{name} is pinned to {literal(resolved.pins[name].spec)}{by}.{details}"
+    if layout.axes:
+        origin, op = propagation.origins[name]
+        return (
+            f"{name} is inferred as {literal(layout.spec)} from the pin on {origin}, whose split "
+            f"reaches the {op} that reads it.{details}"
+        )
+    if name not in trace.reads:
+        return f"{name} is replicated: the forward pass did not read it for the example."
+    if name in trace.eager_reads:
+        return f"{name} is replicated: the code that reads it runs on whole tensors."
+    return f"{name} is replicated: no pin's split reaches it."

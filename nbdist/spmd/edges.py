@@ -1,0 +1,181 @@
+"""The edges of a round: trainers pool their inputs, and each gets back the outputs of its rows."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nbdist.spmd.partition import Program
+from nbdist.spmd.transfers import Collective, Place, group
+from nbdist.traffic import Label
+
+Share = Callable[[Sequence[int], bytes, str], list[bytes]]
+"""From some ranks, this one's message and what it is doing, to the message of each."""
+
+OUT_OF_STEP = (
+    "Trainers that share a model axis are out of step: {}. They must all call the model, and "
+    "backward on its results, the same number of times and in the same order."
+)
+
+
+@dataclass(frozen=True)
+class Turns:
+    """One program for each set of trainers whose graphs are equal. Usually there is one."""
+
+    place: Place
+    programs: tuple[Program, ...]
+
+    @cached_property
+    def own(self) -> Program | None:
+        return next((p for p in self.programs if self.place.position in p.owners), None)
+
+    @cached_property
+    def sizes(self) -> tuple[int, ...]:
+        """The bytes of each trainer's inputs."""
+        sizes = [0] * len(self.place.ranks)
+        for program in self.programs:
+            for owner in program.owners:
+                sizes[owner] = sum(source.meta.nbytes for source in program.graph.inputs)
+        return tuple(sizes)
+
+    @cached_property
+    def pooling(self) -> Collective:
+        everyone = range(len(self.place.ranks))
+        tensors = tuple(
+            (p.graph.names[value], tuple(meta.nbytes * (i in p.owners) for i in everyone))
+            for p in self.programs
+            for value, meta, _ in p.graph.inputs
+        )
+        return Collective("all_gather", self.place.ranks, Label("activation", "forward", tensors))
+
+
+class Enter(torch.autograd.Function):
+    """From this trainer's inputs to every program's, stacked. All get the whole gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, turns: Turns, anchor: Tensor, *inputs: Tensor) -> Any:
+        ctx.set_materialize_grads(False)
+        ctx.turns = turns
+        pool = anchor.new_empty(sum(turns.sizes), dtype=torch.uint8)
+        pieces = pool.split(turns.sizes)
+        own = pieces[turns.place.position]
+        if inputs:
+            torch.cat([tensor.view(-1).view(torch.uint8) for tensor in inputs], out=own)
+        group(turns.place.ranks).all_gather(pool, own, turns.sizes, turns.pooling.label).wait()
+        results, constants = [], []
+        for program in turns.programs:
+            start = 0
+            for _, meta, _ in program.graph.inputs:
+                stop = start + meta.nbytes
+                stacked = torch.cat([pieces[owner][start:stop] for owner in program.owners])
+                results.append(stacked.view(meta.dtype).view(len(program.owners), *meta.shape))
+                constants += [] if meta.requires_grad else results[-1:]
+                start = stop
+        ctx.mark_non_differentiable(*constants)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        turns, own = ctx.turns, []
+        for program, ours in zip(turns.programs, by_program(turns, grads, "inputs"), strict=True):
+            if program is turns.own:
+                index = program.owners.index(turns.place.position)
+                own = [None if grad is None else grad[index] for grad in ours]
+        return None, None, *own
+
+
+def by_program(turns: Turns, items: Sequence[Any], end: str) -> list[Sequence[Any]]:
+    """Cut a list of all programs' ``"inputs"`` or ``"outputs"`` into each program's."""
+    pieces, start = [], 0
+    for program in turns.programs:
+        stop = start + len(getattr(program.graph, end))
+        pieces.append(items[start:stop])
+        start = stop
+    return pieces
+
+
+@dataclass
+class Round:
+    """``tag`` is equal on all trainers. ``watched`` outputs get only part of their gradient."""
+
+    turns: Turns
+    tag: bytes
+    share: Share
+    watched: list[tuple[str, Any, Mapping[int, Any]]] = field(default_factory=list)
+
+
+class Leave(torch.autograd.Function):
+    """From every program's outputs to this trainer's, followed by a token.
+
+    It is one node for the whole round, and the token chains it to the next, so that a trainer
+    takes part in the backward pass of outputs that only other trainers' losses use.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, round: Round, token: Tensor, *results: Tensor) -> Any:
+        ctx.set_materialize_grads(False)
+        ctx.round, ctx.device, turns = round, token.device, round.turns
+        exits = [(p, transfer) for p in turns.programs for transfer in p.exits]
+        waits = [(p, way.start(tensor)) for (p, way), tensor in zip(exits, results, strict=True)]
+        arrived = [(program, wait()) for program, wait in waits]
+        own = [tensor[0].detach() for program, tensor in arrived if program is turns.own]
+        if turns.own is not None:
+            graph = turns.own.graph
+            pairs = zip(own, graph.outputs, strict=True)
+            ctx.mark_non_differentiable(*(t for t, v in pairs if not graph.metas[v].requires_grad))
+        return *own, token.new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        round, turns, own = ctx.round, ctx.round.turns, grads[:-1]
+        _refuse_what_would_be_wrong(round)
+        message = round.tag + bytes(grad is not None for grad in own)
+        messages = round.share(turns.place.ranks, message, "the backward pass")
+        if not all(one.startswith(round.tag) for one in messages):
+            raise RuntimeError(OUT_OF_STEP.format("another is not in this backward pass"))
+        waits: list[Any] = []
+        for program in turns.programs:
+            for index, transfer in enumerate(program.exits):
+                if not any(messages[owner][len(round.tag) + index] for owner in program.owners):
+                    waits.append(None)
+                    continue
+                grad = own[index] if program is turns.own else None
+                if grad is None:
+                    shape = (int(program is turns.own), *transfer.shape[1:])
+                    piece = torch.zeros(shape, dtype=transfer.dtype, device=ctx.device)
+                else:
+                    piece = grad.to_dense().unsqueeze(0)
+                waits.append(transfer.reverse.start(piece))
+        return None, None, *(None if wait is None else wait() for wait in waits)
+
+
+def _refuse_what_would_be_wrong(round: Round) -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "create_graph=True is not supported through a model that is split along a model axis. "
+            'Use a plan with data axes only, such as mesh={"dp": n}.'
+        )
+    for name, reference, hooks in round.watched:
+        tensor = reference()
+        if hooks or (tensor is not None and tensor.retains_grad):
+            raise RuntimeError(
+                f"{name} was given a gradient hook or retain_grad() after the model had gone on to "
+                "use it, so it would see only part of its gradient. Do that as soon as the tensor "
+                "is made: in forward, or in a forward hook of the module that returns it."
+            )
+
+
+class Tie(torch.autograd.Function):
+    """The identity, but its backward pass also reaches the token."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, token: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
+        return grad, None

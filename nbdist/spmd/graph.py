@@ -1,0 +1,318 @@
+"""A recorded stretch of a forward pass, as plain data that trainers can compare and exchange."""
+
+import hashlib
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from nbdist._torch import tracing
+from nbdist.plan import Layout
+from nbdist.spmd.rules.language import Operand, Rule, RuleError, Signature, bind
+from nbdist.spmd.rules.registry import BY_KEY, Entry
+
+_CONSTANTS = frozenset(
+    (int, float, bool, complex, str, type(None), type(...), torch.dtype, torch.memory_format)
+)
+_SMALL = 1 << 16
+_TENSOR = (Tensor, None)
+
+
+class Meta(NamedTuple):
+    """All that is known about one trainer's tensor before it is computed."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    requires_grad: bool
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Meta":
+        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.requires_grad)
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+
+class Context(NamedTuple):
+    """The modes in force at a call."""
+
+    grad: bool
+    autocast: torch.dtype | None
+
+
+class Unrecordable(Exception):
+    """A call that has to run on whole tensors. Its text says why."""
+
+
+def freeze(value: Any, tensors: list[Tensor]) -> Any:
+    """A hashable form of an argument, whose tensors are left out and appended to ``tensors``."""
+    kind = type(value)
+    if kind in _CONSTANTS or kind is Layout:
+        return kind, value
+    if isinstance(value, Tensor):
+        tensors.append(value)
+        return _TENSOR
+    if kind is tuple or kind is list or kind is torch.Size:
+        return list if kind is list else tuple, tuple([freeze(item, tensors) for item in value])
+    if kind is slice:
+        return slice, tuple([freeze(end, tensors) for end in (value.start, value.stop, value.step)])
+    if kind is dict:
+        return dict, tuple([(key, freeze(item, tensors)) for key, item in value.items()])
+    if value is Operand:  # where a tensor was, in a graph from another trainer
+        return _TENSOR
+    if isinstance(value, float):  # NumPy's
+        return float, float(value)
+    raise Unrecordable(f"it takes a {kind.__name__}")
+
+
+def thaw(frozen: Any, tensors: Iterator[Any]) -> Any:
+    kind, value = frozen
+    if kind is Tensor:
+        return next(tensors)
+    if kind is tuple or kind is list:
+        return kind([thaw(item, tensors) for item in value])
+    if kind is slice:
+        return slice(*(thaw(end, tensors) for end in value))
+    if kind is dict:
+        return {key: thaw(item, tensors) for key, item in value}
+    return value
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """A function, with its constant arguments and the shapes of its tensors. Equal calls share one.
+
+    ``view`` is set where the outputs share memory with the first operand, and ``identity`` where
+    the output is that very tensor. ``pack`` rebuilds the return value from a list of outputs.
+    """
+
+    entry: Entry
+    arguments: Any
+    operands: tuple[Meta, ...]
+    context: Context
+    device: torch.device
+    outputs: tuple[Meta, ...]
+    pack: Callable[[list[Any]], Any] | None
+    view: bool
+    identity: bool
+    signature: Signature
+
+    @property
+    def name(self) -> str:
+        return self.entry.name
+
+    @cached_property
+    def differentiable(self) -> bool:
+        return any(meta.requires_grad for meta in self.outputs)
+
+    @property
+    def flops(self) -> int:
+        flops = self.signature.rule.flops
+        return prod(self.outputs[0].shape) if flops is None else flops
+
+    @cached_property
+    def wire(self) -> tuple[Any, ...]:
+        arguments = thaw(self.arguments, iter([Operand] * len(self.operands)))
+        return self.entry.key, arguments, self.operands, self.context
+
+    @cached_property
+    def text(self) -> str:
+        return repr(self.wire)
+
+    @cached_property
+    def bind(self) -> Callable[[Sequence[Any]], tuple[Any, Any]]:
+        """A function from the tensors to the call's ``args`` and ``kwargs``."""
+        args, kwargs = self.arguments[1]
+        count = len(self.operands)
+        if args[1][:count] == (_TENSOR,) * count:  # the usual case, made quick
+            rest, named = thaw((tuple, args[1][count:]), iter(())), thaw(kwargs, iter(()))
+            return lambda tensors: ((*tensors, *rest), named)
+        return lambda tensors: thaw(self.arguments, iter(tensors))
+
+
+@lru_cache(maxsize=16384)
+def describe(
+    entry: Entry, arguments: Any, operands: tuple[Meta, ...], context: Context, device: torch.device
+) -> Op | str:
+    """Work out a call's outputs and its rule, or say why it can't be recorded."""
+    autocast = torch.autocast(
+        device.type, context.autocast, context.autocast is not None, cache_enabled=False
+    )
+    # Trying a small op out is many times quicker than faking it. Only integers decide shapes.
+    small = all(m.dtype.is_floating_point and prod(m.shape) <= _SMALL for m in operands)
+    real = small and device.type == "cpu" and entry.built_in and entry.name != "where"
+    try:
+        with torch.inference_mode(False), tracing.rehearsing(fake=not real), autocast:
+            fakes = [_fake(meta, device) for meta in operands]
+            args, kwargs = thaw(arguments, iter(fakes))
+            with torch.set_grad_enabled(context.grad):
+                result = entry.function(*args, **kwargs)
+            results = [result] if isinstance(result, Tensor) else list(result)
+            aliased = {
+                index
+                for index, fake in enumerate(fakes)
+                for one in results
+                if tracing.shares_memory(fake, one)
+            }
+            metas = [Meta.of(one) for one in results]
+            changed = any(tracing.version(fake) for fake in fakes)
+    except Exception:  # the real call will explain, if it is a mistake
+        return "its result can't be told from shapes alone"
+    if changed or aliased - {0} or any(one.device != device for one in results):
+        return "it changes its arguments, or their device"
+    if not results or not all(prod(meta.shape) for meta in (*operands, *metas)):
+        return "it has an empty tensor"
+    outputs = tuple(m._replace(requires_grad=m.requires_grad and context.grad) for m in metas)
+    signature = _signature(entry, arguments, operands, outputs)
+    if signature is None:
+        return "its rule does not cover these arguments"
+    pack = None if isinstance(result, Tensor) else type(result)
+    view, identity = bool(aliased), result is fakes[0]
+    return Op(entry, arguments, operands, context, device, outputs, pack, view, identity, signature)
+
+
+def _fake(meta: Meta, device: torch.device) -> Tensor:
+    fake = torch.empty_strided(meta.shape, meta.strides, dtype=meta.dtype, device=device)
+    if type(fake) is Tensor:
+        fake.untyped_storage().fill_(0)  # type: ignore[attr-defined]
+    return fake.requires_grad_(meta.requires_grad)
+
+
+def _signature(
+    entry: Entry, arguments: Any, operands: Sequence[Meta], outputs: Sequence[Meta]
+) -> Signature | None:
+    inputs, results = ([Operand(m.shape, m.dtype) for m in metas] for metas in (operands, outputs))
+    args, kwargs = thaw(arguments, iter(inputs))
+    if entry.built_in and "axis" in kwargs:  # PyTorch also takes NumPy's word for it
+        kwargs["dim"] = kwargs.pop("axis")
+    try:
+        rule = entry.describe(*([results] if entry.results else []), *args, **kwargs)
+        if rule is not None and not isinstance(rule, Rule):
+            raise RuleError(f"it returned {rule!r}, not a Rule or None")
+        return None if rule is None else bind(rule, inputs, results)
+    except Exception as error:
+        if entry.built_in:  # a spelling of the call that the rule does not know
+            return None
+        raise RuleError(f"The rule for {entry.name} does not fit its call: {error}.") from error
+
+
+class Node(NamedTuple):
+    """One call. Its outputs are the values from ``first`` on."""
+
+    op: Op
+    operands: tuple[int, ...]
+    first: int
+
+
+class Source(NamedTuple):
+    """A value that no op of the graph computes: the parameter ``name``, or else an input."""
+
+    value: int
+    meta: Meta
+    name: str | None
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """Ops on one trainer's rows. Values are numbered in the order in which they appeared."""
+
+    sources: tuple[Source, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[int, ...]
+
+    @cached_property
+    def metas(self) -> dict[int, Meta]:
+        metas = {source.value: source.meta for source in self.sources}
+        for node in self.nodes:
+            metas.update(enumerate(node.op.outputs, node.first))
+        return metas
+
+    @cached_property
+    def live(self) -> tuple[Node, ...]:
+        """The nodes that the outputs depend on."""
+        needed, live = set(self.outputs), []
+        for node in reversed(self.nodes):
+            if not needed.isdisjoint(range(node.first, node.first + len(node.op.outputs))):
+                needed.update(node.operands)
+                live.append(node)
+        return tuple(reversed(live))
+
+    @cached_property
+    def used(self) -> frozenset[int]:
+        return frozenset(value for node in self.live for value in node.operands)
+
+    @cached_property
+    def differentiated(self) -> frozenset[int]:
+        """The values that get a gradient from ops of this graph."""
+        nodes = (node for node in self.live if node.op.differentiable)
+        return frozenset(value for node in nodes for value in node.operands)
+
+    @cached_property
+    def inputs(self) -> tuple[Source, ...]:
+        return tuple(s for s in self.sources if s.name is None and s.value in self.used)
+
+    @cached_property
+    def names(self) -> dict[int, str]:
+        """Each value's name: its op, after the module whose parameter was read last."""
+        names = {s.value: s.name for s in self.sources if s.name is not None}
+        parameters, module = dict(names), ""
+        for node in self.nodes:
+            read = next((parameters[v] for v in node.operands if v in parameters), None)
+            module = module if read is None else read.rpartition(".")[0]
+            for value in node.operands:
+                names.setdefault(value, f"{module}:input")
+            name = node.op.wire[1][0][2] if node.op.name == "pin" else f"{module}:{node.op.name}"
+            names.update(dict.fromkeys(range(node.first, node.first + len(node.op.outputs)), name))
+        return names
+
+    def reached(self, outputs: Iterable[int]) -> set[int]:
+        """The values that get a gradient if the outputs at these positions do."""
+        reached = {self.outputs[position] for position in outputs}
+        for op, operands, first in reversed(self.live):
+            if op.differentiable and not reached.isdisjoint(range(first, first + len(op.outputs))):
+                reached.update(value for value in operands if self.metas[value].requires_grad)
+        return reached
+
+    @cached_property
+    def random(self) -> bool:
+        return any(node.op.signature.rule.random for node in self.live)
+
+    @cached_property
+    def digest(self) -> bytes:
+        nodes = [(node.op.text, node.operands, node.first) for node in self.nodes]
+        text = repr((self.sources, nodes, self.outputs))
+        return hashlib.blake2b(text.encode(), digest_size=12).digest()
+
+    @cached_property
+    def outline(self) -> tuple[str | None, ...]:
+        """What stays the same when only sizes and masks differ."""
+        return (*(s.name for s in self.sources if s.name is not None), str(len(self.outputs)))
+
+    @cached_property
+    def pickled(self) -> bytes:
+        index = {op: i for i, op in enumerate(dict.fromkeys(node.op for node in self.nodes))}
+        nodes = [(index[node.op], node.operands, node.first) for node in self.nodes]
+        return pickle.dumps(([op.wire for op in index], self.sources, nodes, self.outputs))
+
+    @classmethod
+    def unpickle(cls, data: bytes, device: torch.device) -> "Graph":
+        """Another trainer's graph, to be run on ``device``."""
+        wires, sources, nodes, outputs = pickle.loads(data)
+        ops = [_receive(device, *wire) for wire in wires]
+        return cls(sources, tuple(Node(ops[i], *rest) for i, *rest in nodes), outputs)
+
+
+def _receive(device: Any, key: str, arguments: Any, operands: Any, context: Context) -> Op:
+    if key not in BY_KEY:
+        raise RuntimeError(f"Another trainer has a rule for {key}. Register it on every trainer.")
+    op = describe(BY_KEY[key], freeze(arguments, []), operands, context, device)
+    if isinstance(op, str):
+        raise RuntimeError(f"Another trainer recorded {key}, but here {op}.")
+    return op

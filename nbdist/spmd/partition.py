@@ -1,0 +1,197 @@
+"""Lowers a graph to the program that one trainer runs."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from itertools import count
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from nbdist.plan import Layout
+from nbdist.spmd.choices import Choice, Need, choose
+from nbdist.spmd.cuts import canonical
+from nbdist.spmd.fusion import fuse
+from nbdist.spmd.graph import Graph, Node
+from nbdist.spmd.steps import STACKED, Compute, Fetch, Form, Rejoin, Reshard, Step, SumGradient
+from nbdist.spmd.transfers import Collective, Holding, Place, Transfer
+from nbdist.traffic import Label
+
+
+class Placed(NamedTuple):
+    """A node, how it is divided, and the forms in which its operands arrive."""
+
+    node: Node
+    choice: Choice
+    arriving: tuple[Form, ...]
+    step: Compute
+
+
+class Program:
+    """Runs ``graph`` on the batches of the trainers at the positions ``owners``.
+
+    Every trainer of the group runs it, owner or not. It takes the inputs stacked and whole, and
+    gives the outputs stacked and in their own layouts, with the transfers that take them home.
+    """
+
+    def __init__(
+        self, graph: Graph, layouts: Mapping[str, Layout], place: Place, owners: tuple[int, ...]
+    ) -> None:
+        self.graph, self.place, self.owners = graph, place, owners
+        self.steps: list[Step] = []
+        self.placed: list[Placed] = []
+        self.forms: dict[int, Form] = {}
+        self._slots = len(graph.metas)
+        self._made: dict[Any, int] = {}
+        self._values = {value: value for value in graph.metas}  # what each slot holds
+        self._parameters = {s.value: s.name for s in graph.sources if s.name is not None}
+        for source in graph.inputs:
+            self.forms[source.value] = Form(Layout.replicated(len(source.meta.shape)), STACKED)
+        for node in graph.live:
+            self._lower(node, layouts)
+        self.results = [self._rejoin(v, self.forms[v].join, STACKED) for v in graph.outputs]
+        self.steps = fuse(self.steps, self.results)
+        self.exits = [self._exit(value) for value in graph.outputs]
+        self.differentiable = any(node.op.differentiable for node in graph.live)
+
+    def _emit(self, step: Step, slot: int, key: Any) -> int:
+        """Add a step that converts ``slot``, unless an earlier op has needed the same."""
+        if (slot, key) not in self._made:
+            step.reads, step.writes = (slot,), (self._slots,)
+            self._made[slot, key], self._values[self._slots] = self._slots, self._values[slot]
+            self._slots += 1
+            self.steps.append(step)
+        return self._made[slot, key]
+
+    def _lower(self, node: Node, layouts: Mapping[str, Layout]) -> None:
+        for value in node.operands:
+            if value not in self.forms:
+                self._fetch(value, layouts)
+        arriving = tuple(self.forms[value] for value in node.operands)
+        batches, name = len(self.owners), self.graph.names[node.first]
+        choice = choose(node.op, arriving, self.place.mesh, batches)
+        step = Compute(node.op, name, self.place, choice.cuts, choice.outputs, batches)
+        step.stacked = tuple(need.form.join == STACKED for need in choice.needs)
+        step.reads = tuple(map(self._provide, node.operands, choice.needs))
+        step.writes = tuple(range(node.first, node.first + len(choice.outputs)))
+        self.forms.update(zip(step.writes, choice.outputs, strict=True))
+        self.steps.append(step)
+        self.placed.append(Placed(node, choice, arriving, step))
+
+    def _fetch(self, value: int, layouts: Mapping[str, Layout]) -> None:
+        name, shape, mesh = self._parameters[value], self.graph.metas[value].shape, self.place.mesh
+        layout = layouts.get(name, Layout.replicated(len(shape))).only(tuple(mesh.sizes))
+        self.forms[value] = Form(canonical(layout, shape, mesh), None)
+        step = Fetch(name, self.forms[value].shape(shape, self.place, 1))
+        step.writes = (value,)
+        self.steps.append(step)
+
+    def _provide(self, value: int, need: Need) -> int:
+        """The slot that holds ``value`` as an op needs it."""
+        slot, (layout, join), meta = value, self.forms[value], self.graph.metas[value]
+        if not need.shared and not need.stretch and need.form == (layout, join):
+            return slot
+        kind = "parameter" if join is None else "activation"
+        if layout != need.form.layout:
+            if join is not None:
+                slot, join = self._rejoin(slot, join, STACKED), STACKED
+            shape = meta.shape if join is None else (len(self.owners), *meta.shape)
+            ends = Holding(layout), Holding(need.form.layout)
+            transfer = Transfer(self.place, shape, meta.dtype, *ends, self.graph.names[value], kind)
+            slot = self._emit(Reshard(transfer), slot, need.form.layout)
+        if need.shared:
+            shape = Form(need.form.layout, join).shape(meta.shape, self.place, len(self.owners))
+            size = (self.graph.names[value], prod(shape) * meta.dtype.itemsize)
+            label = Label("gradient" if join is None else kind, "backward", (size,))
+            reduction = Collective("all_reduce", self.place.along(need.shared), label)
+            slot = self._emit(SumGradient(reduction, need.shared), slot, need.shared)
+        return self._rejoin(slot, join, need.form.join, need.stretch or ())
+
+    def _rejoin(self, slot: int, source: int | None, target: int | None, stretch: Any = ()) -> int:
+        if target is None or (source == target and not stretch):
+            return slot
+        step = Rejoin(source, target, len(self.owners), *stretch)
+        return self._emit(step, slot, ("join", target, stretch))
+
+    def _exit(self, value: int) -> Transfer:
+        meta, (layout, join) = self.graph.metas[value], self.forms[value]
+        home = Holding(Layout.replicated(len(meta.shape)), self.owners)
+        shape, name = (len(self.owners), *meta.shape), self.graph.names[value]
+        kind = "parameter" if join is None else "activation"
+        return Transfer(self.place, shape, meta.dtype, Holding(layout), home, name, kind)
+
+    def forward_collectives(self) -> list[Collective]:
+        found = [one for step in self.steps for one in step.collectives(False)]
+        return found + [one for transfer in self.exits for one in transfer.collectives]
+
+    def backward_collectives(self, outputs: Iterable[int]) -> list[Collective]:
+        """What the backward pass sends if the outputs at these positions get a gradient."""
+        found = [one for at in outputs for one in self.exits[at].reverse.collectives]
+        reached, metas = {self.results[at] for at in outputs}, self.graph.metas
+        for step in reversed(self.steps):
+            if reached.isdisjoint(step.writes):
+                continue
+            if not isinstance(step, Compute) or step.op.differentiable:
+                found += step.collectives(True)
+                reached.update(s for s in step.reads if metas[self._values[s]].requires_grad)
+        return found
+
+    @cached_property
+    def _schedule(self) -> list[tuple[Step, tuple[int, ...], Any, bool]]:
+        """Each step, the slots that nothing needs after it, its modes, and whether it is random."""
+        needed = set(self.results)
+        schedule: list[tuple[Step, tuple[int, ...], Any, bool]] = []
+        for step in reversed(self.steps):
+            spent = tuple({*step.reads, *step.writes} - needed)
+            needed.update(step.reads)
+            if isinstance(step, Compute):
+                schedule.append((step, spent, step.op.context, step.op.signature.rule.random))
+            else:
+                schedule.append((step, spent, None, False))
+        return schedule[::-1]
+
+    def run(
+        self,
+        inputs: Sequence[Tensor],
+        tile: Callable[[str], Tensor],
+        device: torch.device,
+        reseed: Callable[[int, int], None],
+        inspect: Callable[[Step, Sequence[Tensor]], None] | None,
+    ) -> list[Tensor]:
+        slots: list[Any] = [None] * self._slots
+        for source, tensor in zip(self.graph.inputs, inputs, strict=True):
+            slots[source.value] = tensor
+        draws = count()  # a checkpoint's two runs agree on this, if not on the values' numbers
+        usual = self.graph.live[0].op.context._replace(grad=self.differentiable)
+        with _modes(device, *usual):
+            for step, spent, context, random in self._schedule:
+                operands = [slots[slot] for slot in step.reads]
+                if random:
+                    reseed(next(draws), step.piece)  # type: ignore[attr-defined]
+                try:
+                    if type(step) is Fetch:
+                        results: Sequence[Tensor] = (tile(step.name),)
+                    elif context is None or context == usual:
+                        results = step(*operands)
+                    else:
+                        with _modes(device, *context):
+                            results = step(*operands)
+                except Exception as error:
+                    if isinstance(step, Compute):
+                        error.add_note(f"nbdist deferred this call; it is {step.name}.")
+                    raise
+                if inspect is not None:
+                    inspect(step, results)
+                for slot, result in zip(step.writes, results, strict=True):
+                    slots[slot] = result
+                for slot in spent:
+                    slots[slot] = None
+        return [slots[slot] for slot in self.results]
+
+
+@contextmanager
+def _modes(device: torch.device, grad: bool, autocast: torch.dtype | None) -> Iterator[None]:
+    with torch.set_grad_enabled(grad), torch.autocast(device.type, autocast, autocast is not None):
+        yield

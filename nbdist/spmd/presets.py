@@ -1,0 +1,136 @@
+"""The usual plans, written out as ordinary ones that can be read, edited and saved.
+
+``example`` is one trainer's batch: a tuple of args, a dict of kwargs, or a `Tracer`. Without one,
+a batch is guessed from the model's first layer. The model may be on the meta device.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from nbdist.plan import Layout, Plan, PlanError
+from nbdist.spmd.example import Example, abstract
+from nbdist.spmd.propagate import Propagation, Spread
+from nbdist.spmd.trace import Tracer
+
+_PRODUCTS = frozenset(["linear", "addmm", "matmul", "mm", "einsum", "conv1d", "conv2d", "conv3d"])
+
+
+def data_parallel(model: nn.Module | None = None) -> Plan:
+    """Every trainer holds the whole model, as under DDP."""
+    return Plan()
+
+
+def zero3(model: nn.Module) -> Plan:
+    """Each trainer stores some rows of every parameter, and gathers the rest for use."""
+    place: dict[str, Any] = {
+        name: ("dp", *[None] * (parameter.ndim - 1)) for name, parameter in _dense(model)
+    }
+    return Plan(place=place)
+
+
+def tensor_parallel(model: nn.Module, example: Any = None, *, tp: int, dp: int = 1) -> Plan:
+    """Megatron's layout: pairs of layers split by their hidden features, and attention by heads.
+
+    The pairs are found from the traced graph, not from names. The plan pins the first weight of
+    each, and completion infers the rest. With ``dp``, that many copies train side by side.
+    """
+    seeds, _ = _pairs(model, example)
+    mesh = {"dp": dp, "tp": tp} if dp > 1 else {"tp": tp}
+    return Plan(mesh=mesh, place={name: layout.spec for name, layout in seeds.items()})
+
+
+def two_d(model: nn.Module, example: Any = None, *, dp: int, tp: int) -> Plan:
+    """`tensor_parallel` along ``tp``, and `zero3` along ``dp``."""
+    _, propagation = _pairs(model, example)
+    place: dict[str, Any] = {}
+    for name, parameter in _dense(model):
+        first, *rest = propagation.layout(name, parameter.ndim).spec
+        place[name] = ("dp" if first is None else (first, "dp"), *rest)
+    return Plan(mesh={"dp": dp, "tp": tp}, place=place)
+
+
+def _dense(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
+    """The parameters that have rows to split."""
+    apart = {
+        id(parameter)
+        for module in model.modules()
+        if getattr(module, "_nbdist_eager", False) or getattr(module, "sparse", False) is True
+        for parameter in module.parameters()
+    }
+    return ((n, p) for n, p in model.named_parameters() if p.ndim and id(p) not in apart)
+
+
+def _pairs(model: nn.Module, example: Any) -> tuple[dict[str, Layout], Propagation]:
+    """Cut the output features of each layer in turn, wherever a later layer sums the cut away."""
+    propagation, seeds = Propagation(_tracer(model, example).trace().graphs, {}), {}
+    candidates = []
+    for op, tensors in propagation.calls:
+        for key, dims in zip(tensors, op.signature.operands, strict=False):
+            if op.name in _PRODUCTS and isinstance(key, str) and len(dims) > 1:
+                free = (i for i, dim in enumerate(dims) if dim and dim[0] in op.signature.free)
+                candidates += [(key, dim) for dim in free][:1]
+    for key, dim in candidates:
+        if propagation.splits[key]:
+            continue
+        spread = propagation.best(key, dim, ("tp",))
+        if _closes(propagation, spread):
+            propagation.commit(spread, key)
+            seeds[key] = propagation.layout(key, len(propagation.shapes[key]))
+    if not seeds:
+        raise PlanError(
+            "Found no pair of layers to split: tensor parallelism needs a linear layer or a "
+            'convolution whose output feeds another. Pin a weight yourself, as ("tp", None).'
+        )
+    return seeds, propagation
+
+
+def _closes(propagation: Propagation, spread: Spread) -> bool:
+    """Whether the cut ends in products (or a loss), and all after the layers that begin it."""
+    begins, ends = [], []
+    for call, (label, _) in spread.labels.items():
+        op, tensors = propagation.calls[call]
+        if label in op.signature.summed and op.name != "embedding":
+            if op.name not in _PRODUCTS and op.name != "cross_entropy":
+                return False
+            ends.append(call)
+        elif op.name in _PRODUCTS and any(isinstance(key, str) for key in tensors):
+            begins.append(call)
+    return not spread.blocked and bool(ends) and max(begins) < min(ends)
+
+
+def _tracer(model: nn.Module, example: Any) -> Tracer:
+    if isinstance(example, Tracer):
+        return example
+    if isinstance(example, Mapping):
+        return Tracer(model, abstract((), example))
+    if example is not None:
+        return Tracer(model, example if isinstance(example, Example) else abstract(example))
+    for guess in _guesses(model):
+        tracer = Tracer(model, abstract(guess))
+        try:
+            tracer.trace()
+        except PlanError:
+            continue
+        return tracer
+    raise PlanError("Can't guess what the model takes. Pass one batch as example=(x,).")
+
+
+def _guesses(model: nn.Module) -> Iterator[torch.Tensor]:
+    for module in model.modules():
+        weight = next(module.parameters(recurse=False), None)
+        if weight is None or weight.ndim < 2:
+            continue
+        if isinstance(module, nn.Embedding):
+            yield torch.zeros(2, 4, dtype=torch.int64)
+        elif weight.ndim == 2:
+            yield from (
+                torch.zeros(*n, weight.shape[1], dtype=weight.dtype) for n in [(2,), (2, 4)]
+            )
+        else:
+            for size in (32, 28, 8):
+                shape = (2, weight.shape[1], *[size] * (weight.ndim - 2))
+                yield torch.zeros(shape, dtype=weight.dtype)
+        return

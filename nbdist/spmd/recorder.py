@@ -1,0 +1,366 @@
+"""Runs the user's Python, and records instead of running the ops that depend on parameters.
+
+The Python runs at every step, so hooks, attributes and branches need no guards. Whatever can't be
+recorded first has the tape run, and then runs as usual on this trainer's own rows.
+"""
+
+import traceback
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import CheckpointFunction, set_checkpoint_early_stop
+
+from nbdist._torch import tracing
+from nbdist.spmd.graph import Context, Graph, Unrecordable, describe, freeze
+from nbdist.spmd.rules.layers import tracked_batch_norm
+from nbdist.spmd.rules.registry import REWRITES, RULES, Entry, functions
+from nbdist.spmd.rules.shapes import whole
+from nbdist.spmd.subject import Subject
+from nbdist.spmd.tape import Pending, Tape
+
+_ATTRIBUTES = "shape dtype ndim layout is_nested is_sparse is_quantized itemsize nbytes names"
+_METADATA = frozenset(
+    [getattr(Tensor, name).__get__ for name in _ATTRIBUTES.split() if hasattr(Tensor, name)]
+    + functions("size dim ndimension numel nelement stride is_contiguous is_floating_point")
+    + functions("is_complex element_size __len__ __hash__")
+)
+LOCATION = frozenset(
+    getattr(Tensor, name).__get__
+    for name in ("device", "is_cuda", "is_cpu", "is_meta", "is_mps", "is_xpu", "is_xla")
+)
+_REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
+DATA = Tensor.data.__get__  # type: ignore[attr-defined]
+_AUGMENTED = {f"__i{name}__": name for name in ("add", "sub", "mul", "div", "pow")}
+_AUGMENTED |= {"__itruediv__": "div", "__iand__": "__and__", "__ior__": "__or__"}
+_CHANGING = {"__setitem__", "__set__", "__ixor__", "__imod__", "__ifloordiv__", *_AUGMENTED}
+_BY_IDENTITY = {"__get__", "register_hook", "grad", "backward", "data_ptr", "untyped_storage"}
+_BY_IDENTITY |= {"register_post_accumulate_grad_hook", "retain_grad", "__deepcopy__"}
+_READS = {"__bool__", "item", "tolist", "numpy", "__int__", "__float__", "__index__", "repr"}
+_READS |= {"__repr__", "__format__", "__array__"}
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """A call that ran on each trainer's own rows and on whole weights."""
+
+    module: str
+    op: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.op} in {self.module or 'the model'} runs on whole tensors: {self.reason}"
+
+
+class Runner(Protocol):
+    """What a recorder hands its graphs to."""
+
+    def run(self, graph: Graph, inputs: Mapping[int, Tensor], meeting: str | None) -> list[Tensor]:
+        """Compute the outputs. With a ``meeting``, go on until all trainers have come to it."""
+
+    def watch(self, tensor: Tensor, name: str) -> None:
+        """Part of this output's gradient will pass it by."""
+
+    def report(self, fallback: Fallback) -> None: ...
+
+    def again(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Record and run a checkpointed ``function`` during the backward pass."""
+
+
+class Recorder(TorchFunctionMode):
+    def __init__(self, subject: Subject, runner: Runner) -> None:
+        super().__init__()
+        self.subject, self.runner = subject, runner
+        self.tape = Tape(subject.device)
+        self.paused = False
+        self._names, self._device = subject.names, subject.device
+        self._inference = torch.is_inference_mode_enabled()
+
+    def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Call ``function``. Afterwards every tensor that it made is a plain one."""
+        wrappers = self.subject.wrappers(self._eager_module, lambda: self.paused)
+        with tracing.listening(self), tracing.wrapping(wrappers), tracing.uncompiled(), self:
+            result = function(*args, **kwargs)
+        self.flush("the end of the forward pass")
+        return result
+
+    def flush(self, meeting: str | None = None) -> None:
+        with self._pause(), torch.inference_mode(self._inference):
+            self.tape.run(partial(self.runner.run, meeting=meeting), self.runner.watch)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _METADATA:
+            return func(*args, **kwargs)
+        if func in LOCATION:
+            return self.locate(func, args[0])
+        if self.paused:
+            return self.plain(func, args, kwargs)
+        tensors = tensors_in(args, kwargs)
+        if self.tape.writes and any(id(tracing.base(t)) in self.tape.writes for t in tensors):
+            self.flush()
+        if not any(type(t) is Pending or id(t) in self._names for t in tensors):
+            if func == DATA:
+                self.tape.forget(args[0])
+            return func(*args, **kwargs)
+        try:
+            return self._defer(func, args, kwargs)
+        except Unrecordable as error:
+            reason = str(error)
+        return self.fall_back(func, name_of(func), reason, args, kwargs)
+
+    def locate(self, getter: Any, tensor: Tensor) -> Any:
+        return getter(tensor)
+
+    def plain(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Run a call at once."""
+        return func(*args, **kwargs)
+
+    def plain_module(self, module: nn.Module, call: Any, args: Any, kwargs: Any) -> Any:
+        return call(*args, **kwargs)
+
+    def _defer(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if kwargs.get("out") is not None:
+            raise Unrecordable("it writes into out=")
+        if kwargs.get("inplace") is True:
+            return self._in_place(func, args, kwargs | {"inplace": False})
+        if (rewrite := REWRITES.get(func)) is not None:
+            with self:
+                result = rewrite(*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        if func is F.batch_norm and kwargs["training"] and args[1] is not None:
+            return self._batch_norm(args, kwargs)
+        if (entry := RULES.get(func)) is not None:
+            return self._record(entry, args, kwargs)
+        if args and type(args[0]) is Pending:
+            wanted = args[0].symbol.meta.requires_grad
+            if func == _REQUIRES_GRAD:
+                return wanted
+            if func is Tensor.requires_grad_ and wanted and all((*args[1:], *kwargs.values())):
+                return args[0]
+        if (pure := _pure_form(func)) in RULES:
+            return self._in_place(pure, args, kwargs)
+        reads = name_of(func) in _READS
+        raise Unrecordable("Python reads its value" if reads else "it has no rule")
+
+    def _record(self, entry: Entry, args: Any, kwargs: Any) -> Any:
+        tensors: list[Tensor] = []
+        arguments = freeze((args, kwargs), tensors)
+        if tracing.transforms_active():
+            raise Unrecordable("it is inside a torch.func transform")
+        operands = [t.symbol if type(t) is Pending else self._read(t) for t in tensors]
+        kind = self._device.type
+        autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        context = Context(torch.is_grad_enabled(), autocast)
+        metas = tuple([symbol.meta for symbol in operands])
+        self.paused = True  # a custom Function with a rule is called to find its shapes
+        try:
+            op = describe(entry, arguments, metas, context, self._device)
+        finally:
+            self.paused = False
+        if isinstance(op, str):
+            raise Unrecordable(op)
+        if op.identity:
+            return tensors[0]
+        results = self.tape.record(op, operands)
+        return results[0] if op.pack is None else op.pack(results)
+
+    def _read(self, tensor: Tensor) -> Any:
+        name = self._names.get(id(tensor))
+        if name is None:
+            if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout is not torch.strided:
+                raise Unrecordable("it takes a tensor that is not an ordinary dense one")
+            if tensor.is_nested or (tensor.device != self._device and tensor.ndim):
+                raise Unrecordable("it takes a tensor that is nested, or on another device")
+        elif tracing.has_gradient_hooks(tensor):
+            raise Unrecordable(f"{name} has a gradient hook")
+        with tracing.unintercepted():
+            return self.tape.read(tensor, name)
+
+    def _in_place(self, pure: Any, args: Any, kwargs: Any) -> Any:
+        target = args[0]
+        if type(target) is not Pending or not self.tape.is_private(target):
+            raise Unrecordable("it changes memory that another tensor shares")
+        if target.symbol.meta.requires_grad and not torch.is_grad_enabled():
+            raise Unrecordable("it changes a tensor under no_grad")
+        result = self._record(RULES[pure], args, kwargs) if pure in RULES else None
+        if result is None or result.shape != target.shape:
+            raise Unrecordable("it has no rule")
+        if not torch.can_cast(result.dtype, target.dtype):
+            raise Unrecordable("its result has another type")
+        result = self._record(RULES[Tensor.to], (result, target.dtype), {})
+        if result is not target:
+            self.tape.overwrite(target, result)
+        return target
+
+    def _batch_norm(self, args: Any, kwargs: Any) -> Any:
+        buffers = args[1:]
+        if any(type(b) is not Tensor or tracing.base(b) is not b for b in buffers):
+            raise Unrecordable("its running statistics are not ordinary buffers")
+        result, *updated = self._record(RULES[tracked_batch_norm], args, kwargs)
+        self.tape.writes |= {id(b): (b, new) for b, new in zip(buffers, updated, strict=True)}
+        return result
+
+    def fall_back(
+        self, func: Any, name: str, reason: str, args: Any, kwargs: Any, flush: bool = False
+    ) -> Any:
+        tensors = tensors_in(args, kwargs)
+        changes = is_change(func, kwargs) or func == DATA
+        split = [t for t in tensors if self._names.get(id(t)) in self.subject.split]
+        if getattr(func, "__name__", "") in _BY_IDENTITY and not changes:
+            split = []
+        # Gathering on the tape keeps the trainers in step even if only one of them gets here.
+        copies = {}
+        for parameter in () if changes or kwargs.get("sparse") else split:
+            if parameter.numel() and not tracing.has_gradient_hooks(parameter):
+                copies[id(parameter)] = self._record(RULES[whole], (parameter,), {})
+        pending = any(type(t) is Pending for t in tensors)
+        if pending or split:
+            self.runner.report(Fallback(self._module(), name, reason))
+        if name in ("register_hook", "retain_grad") and pending:
+            self.tape.run_up_to(args[0], self.flush)
+        elif pending or copies or changes or flush:
+            self.flush()
+        if copies:
+            args, kwargs = replace(args, kwargs, lambda t: copies.get(id(t), t))
+        versions = [tracing.version(copy) for copy in copies.values()]
+        with self._pause():
+            result = self.plain(func, args, kwargs)
+        if versions != [tracing.version(copy) for copy in copies.values()]:
+            raise RuntimeError(
+                f"{name} changes {self._names[id(split[0])]} during the forward pass, but got a "
+                'gathered copy of it. Pin that parameter to "replicate".'
+            )
+        return result
+
+    def _module(self) -> str:
+        """The name of the innermost module whose code is running."""
+        return self.subject.innermost(frame for frame, _ in traceback.walk_stack(None))
+
+    @contextmanager
+    def _pause(self) -> Iterator[None]:
+        before, self.paused = self.paused, True
+        try:
+            with self.bypassed():
+                yield
+        finally:
+            self.paused = before
+
+    def bypassed(self) -> Any:
+        return tracing.without_mode(self)
+
+    def _eager_module(self, module: nn.Module, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not self.paused:
+            self.flush()
+        with self._pause():
+            return self.plain_module(module, call, args, kwargs)
+
+    def function(self, cls: type, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Called for each custom autograd or script function, which must get real tensors."""
+        if self.paused:
+            return self.plain(apply, args, kwargs)
+        if cls is CheckpointFunction:
+            return self.reentrant(apply, *args)
+        reason = "it is a custom Function with no rule"
+        ours = any(type(t) is Pending or id(t) in self._names for t in tensors_in(args, kwargs))
+        with tracing.without_mode(self):
+            try:
+                if ours and cls in RULES:
+                    return self._record(RULES[cls], args, kwargs)
+            except Unrecordable as error:
+                reason = str(error)
+        return self.fall_back(apply, cls.__name__, reason, args, kwargs, flush=True)
+
+    def reach(self, parameter: Tensor, access: Callable[[], Any]) -> Any:
+        if not self.paused:
+            self.flush()
+        with self._pause():
+            return access()
+
+    def reentrant(self, apply: Callable[..., Any], function: Any, *args: Any) -> Any:
+        self.flush("the start of a checkpoint")
+        with self._pause():
+            return apply(partial(self.runner.again, function), *args)
+
+    def checkpoint(self, start: Any, function: Any) -> Generator[None, Any, None]:
+        """Called for each checkpoint, so that its ops run inside it and are recorded again."""
+        if self.paused:
+            yield from start(function)
+            return
+        self.flush("the start of a checkpoint")
+        steps = start(partial(self.runner.again, function))
+        with set_checkpoint_early_stop(False), self._pause():  # all must make all collectives
+            next(steps)
+        try:
+            yield
+            self.flush("the end of a checkpoint")
+        except BaseException:
+            steps.close()
+            raise
+        next(steps, None)
+
+
+def reaching(parameter: Tensor, access: Callable[[], Any]) -> Any:
+    """Call ``access``, which lets code change ``parameter`` in a way that no recorder can see.
+
+    Recorded ops run first, on the old value. A dry run gets a stand-in instead.
+    """
+    recorder = tracing.listener()
+    return access() if recorder is None else recorder.reach(parameter, access)
+
+
+def tensors_in(args: Any, kwargs: Mapping[str, Any]) -> list[Tensor]:
+    found = []
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += tensors_in(value, {})
+        elif type(value) is slice:
+            found += tensors_in((value.start, value.stop, value.step), {})
+        elif type(value) is dict:
+            found += tensors_in((), value)
+    return found
+
+
+def replace(args: Any, kwargs: Any, swap: Callable[[Tensor], Tensor]) -> tuple[Any, Any]:
+    def visit(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return swap(value)
+        return type(value)(map(visit, value)) if type(value) in (list, tuple) else value
+
+    return visit(tuple(args)), {key: visit(value) for key, value in kwargs.items()}
+
+
+def name_of(func: Any) -> str:
+    name = getattr(func, "__name__", type(func).__name__)
+    if name in ("__get__", "__set__"):
+        return str(getattr(func.__self__, "__name__", name))
+    return str(name).removesuffix(".default")
+
+
+def is_change(func: Any, kwargs: Mapping[str, Any]) -> bool:
+    """Whether a call is of a kind that changes its arguments."""
+    name = getattr(func, "__name__", "").partition(".")[0]
+    if name in _CHANGING or (name.endswith("_") and not name.endswith("__")):
+        return True
+    return kwargs.get("inplace") is True or any(
+        kwargs.get(option) is not None for option in ("out", "max_norm")
+    )
+
+
+@lru_cache(maxsize=1024)
+def _pure_form(func: Any) -> Any:
+    """`Tensor.add` for `Tensor.add_` and for ``+=``."""
+    name = getattr(func, "__name__", "")
+    homes = [home for home in (Tensor, torch, F) if getattr(home, name, None) is func]
+    if not homes or not is_change(func, {}) or name == "detach_":
+        return None
+    return getattr(homes[0], _AUGMENTED.get(name, name[:-1]), None)
