@@ -1,0 +1,303 @@
+"""A block: some rows of a parameter, with their gradient and their own optimizer.
+
+Each trainer queues operations on the block. Trainers that share a *lane* share a gradient: in sync
+mode there is one lane, and otherwise each trainer has its own. A lane's *joint* operations,
+`reduce` and `update`, run once all its members have queued them. The rest run when their trainer's
+earlier ones have. So a trainer always sees the block as its own operations left it, and in sync
+mode the value can't change while a trainer is using it.
+"""
+
+import threading
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from nbdist.ps import unit
+from nbdist.ps.optimizers import Recipe
+from nbdist.ps.transports.shared import lendable
+
+JOINT = ("reduce", "update")
+# Up to this many trainers' gradients are kept apart and summed by rank, so runs repeat exactly.
+_KEPT_APART = 8
+
+
+class Operation(NamedTuple):
+    """A call of the `Block` method ``name``. ``done`` gets its result, or its exception."""
+
+    name: str
+    args: tuple[Any, ...] = ()
+    done: Callable[[Any], None] | None = None
+
+
+@dataclass
+class _Lane:
+    members: Sequence[int]
+    grad: Tensor | None
+    pushed: dict[int, Tensor] = field(default_factory=dict)
+    cleared: set[int] = field(default_factory=set)
+
+
+class Block:
+    """Only one thread at a time runs a block's operations. No lock is shared between blocks."""
+
+    def __init__(
+        self,
+        name: str,
+        start: int,
+        value: Tensor,
+        trainers: int,
+        sync: bool,
+        recipe: Recipe | None = None,
+        options: unit.Options | None = None,
+        grad: Tensor | None = None,
+    ) -> None:
+        self.name, self.start, self.sync = name, start, sync
+        self._loan: Tensor | None
+        self.value, self._loan = lendable(value) if sync else (value.clone(), None)
+        self.unit = unit.Unit(self.value, recipe, options)
+        self.updates = 0
+        teams = [range(trainers)] if sync else [[rank] for rank in range(trainers)]
+        self._lanes = [_Lane(team, None if grad is None else grad.clone()) for team in teams]
+        self._queues: list[deque[Operation]] = [deque() for _ in range(trainers)]
+        self._stirred: set[int] = set()
+        self._lock, self._running = threading.Lock(), False
+        self._error: Exception | None = None
+        # Sync mode: what each trainer has written, and how often. The others don't see it yet.
+        self._drafts: dict[str, dict[int, tuple[int, Any]]] = {}
+        self._last_write: dict[str, Any] = {}
+        self._seen = [0] * trainers
+        self._staleness: list[Counter[int]] = [Counter() for _ in range(trainers)]
+
+    def submit(self, rank: int, operation: Operation) -> bool:
+        """Queue an operation. If this returns True, the caller must see that `run` is called."""
+        with self._lock:
+            self._queues[rank].append(operation)
+            self._stirred.add(rank)
+            idle, self._running = not self._running, True
+        return idle
+
+    def run(self, hand_over: Callable[[Callable[[], None]], None] | None = None) -> None:
+        """Run what is ready. With ``hand_over``, leave that to it from the first update on."""
+        while True:
+            with self._lock:
+                ready = self._next()
+                if ready is None:
+                    self._running = False
+                    return
+                rank, operation = ready
+                if hand_over is not None and self._is_heavy(operation):
+                    break
+                members = self._lane(rank).members if operation.name in JOINT else [rank]
+                batch = [self._queues[member].popleft() for member in members]
+                self._stirred.update(members)
+            self._perform(rank, batch)
+            del ready, operation, batch
+        hand_over(self.run)
+
+    def cancel_joint(self) -> None:
+        """After a failure: drop the joint operations that some trainer will never queue."""
+        with self._lock:
+            for lane in self._lanes:
+                queues = [self._queues[member] for member in lane.members]
+                complete = min(sum(one.name in JOINT for one in queue) for queue in queues)
+                for queue in queues:
+                    for extra in [one for one in queue if one.name in JOINT][complete:]:
+                        del queue[max(i for i, one in enumerate(queue) if one is extra)]
+            self._stirred.update(range(len(self._queues)))
+
+    def memory(self) -> dict[str, int]:
+        grads = [lane.grad for lane in self._lanes]
+        state = unit.held_bytes(self.unit.state)
+        return {
+            "parameter": self.value.nbytes,
+            "gradient": unit.held_bytes(grads),
+            "optimizer": state,
+        }
+
+    def _next(self) -> tuple[int, Operation] | None:
+        """Changes go before reads, so that an async read sees every step that has returned."""
+        read = None
+        for rank in list(self._stirred):
+            queue = self._queues[rank]
+            if not queue or (
+                queue[0].name in JOINT and not all(map(self._is_at_joint, self._lane(rank).members))
+            ):
+                self._stirred.discard(rank)
+            elif queue[0].done is None:
+                return rank, queue[0]
+            else:
+                read = rank, queue[0]
+        return read
+
+    def _is_at_joint(self, rank: int) -> bool:
+        return bool(self._queues[rank]) and self._queues[rank][0].name in JOINT
+
+    def _is_heavy(self, operation: Operation) -> bool:
+        return operation.name == "update" or (
+            operation.name in ("reduce", "norm")
+            and len(self._queues) > 1
+            and self.value.nbytes >= 1 << 18
+        )
+
+    def _lane(self, rank: int) -> _Lane:
+        return self._lanes[0 if self.sync else rank]
+
+    def _perform(self, rank: int, batch: list[Operation]) -> None:
+        """An error that nobody is waiting for is raised by every read until `reset`."""
+        name, args, done = batch[0]
+        result: Any
+        try:
+            if self._error is not None and name not in ("reset", "write"):
+                raise self._error
+            if name in JOINT:
+                self._check_together(batch)
+                args = ([one.args for one in batch],)
+            result = getattr(self, name)(rank, *args)
+        except Exception as error:
+            if error is not self._error:
+                error.add_note(f"This happened in the block of {self.name}.")
+            result = error
+            if done is None:
+                self._error = error
+        if done is not None:
+            done(result)
+
+    def _check_together(self, batch: list[Operation]) -> None:
+        if len({(one.name, one.args[0]) for one in batch}) > 1:
+            raise RuntimeError(
+                f"The trainers disagree about whether {self.name} has a gradient to apply. "
+                "Call zero_grad() and step() alike on all of them."
+            )
+
+    # Joint operations. Each gets every member's arguments, of which the first is the step.
+
+    def reduce(self, rank: int, calls: list[tuple[int, float | None]]) -> None:
+        """The gradient becomes the mean of the pushes, plus itself times the given factor."""
+        self._publish("grad")
+        lane, weight = self._lane(rank), 1 / len(calls)
+        factors = [factor for _, factor in calls if factor is not None]
+        total = None
+        if factors and lane.grad is not None:
+            alike = len(factors) == len(calls) and len(set(factors)) == 1
+            total = unit.scale(lane.grad, factors[0] if alike else sum(factors) * weight)
+        for key in sorted(lane.pushed):
+            total = unit.add(total, lane.pushed.pop(key), weight)
+        lane.grad = total
+        lane.cleared.clear()
+
+    def update(self, rank: int, calls: list[tuple[int, float, unit.Options]]) -> None:
+        for what in list(self._drafts):
+            self._publish(what)
+        lane, (_, factor, options) = self._lane(rank), calls[0]
+        if lane.grad is not None:
+            lane.grad = unit.scale(
+                lane.grad.coalesce() if lane.grad.is_sparse else lane.grad, factor
+            )
+            self.unit.step(lane.grad, options)
+            if not self.sync:
+                self._staleness[rank][self.updates - self._seen[rank]] += 1
+                self._seen[rank] += 1
+            self.updates += 1
+
+    # One trainer's operations
+
+    def push(self, rank: int, grad: Tensor, cleared: bool = False) -> None:
+        """The old gradient is freed as soon as every member says that it has ``cleared`` it."""
+        lane = self._lane(rank)
+        if cleared:
+            lane.cleared.add(rank)
+            if len(lane.cleared) == len(lane.members):
+                lane.grad = None
+        key = rank if len(lane.members) <= _KEPT_APART else 0
+        lane.pushed[key] = unit.add(lane.pushed.get(key), grad.to(self.value.device))
+
+    def rescale(self, rank: int, factor: float | None) -> None:
+        """Scale or drop what a backward that failed had pushed."""
+        pushed = self._lane(rank).pushed
+        if factor is None:
+            pushed.pop(rank, None)
+        elif rank in pushed:
+            unit.scale(pushed[rank], factor)
+
+    def shift(self, rank: int, delta: Tensor) -> None:
+        self.value.add_(delta.to(self.value.device))
+        self.updates += 1
+
+    def write(self, rank: int, what: str, content: Any, stamp: Any) -> None:
+        """Replace the "value", "state" or "grad". Every trainer does, and it takes effect once."""
+        content = unit.map_tensors(content, lambda t: t.to(self.value.device, copy=True))
+        if self.sync:
+            drafts = self._drafts.setdefault(what, {})
+            count = drafts.get(rank, (0,))[0] + 1
+            drafts[rank] = count, content
+            if len(drafts) == len(self._queues) and all(n == count for n, _ in drafts.values()):
+                self._publish(what)
+        elif what == "grad" or stamp is None:
+            self._set(rank, what, content)
+        elif what not in self._last_write or stamp > self._last_write[what]:
+            self._last_write[what] = stamp
+            self._set(rank, what, content)
+
+    def pull(self, rank: int) -> Tensor:
+        """The value, to be sent."""
+        value = self.use(rank)
+        return self._loan if value is self.value and self._loan is not None else value
+
+    def use(self, rank: int) -> Tensor:
+        """The value, as it will stay until this trainer's next update."""
+        self._seen[rank] = self.updates
+        return self._own(rank, "value", self.value) if self.sync else self.value.clone()
+
+    def rows(self, rank: int, ids: Tensor) -> Tensor:
+        self._seen[rank] = self.updates
+        return self._own(rank, "value", self.value).index_select(0, ids.to(self.value.device))
+
+    def state(self, rank: int) -> dict[str, Any]:
+        return unit.map_tensors(self._own(rank, "state", self.unit.state), torch.clone)
+
+    def grad(self, rank: int, factor: float) -> Tensor | None:
+        grad = self._own(rank, "grad", self._lane(rank).grad)
+        return None if grad is None else unit.scale(grad.clone(), factor)
+
+    def norm(self, rank: int, order: float) -> float:
+        return unit.norm(self._own(rank, "grad", self._lane(rank).grad), order)
+
+    def content(self, rank: int) -> tuple[str, int, Tensor, dict[str, Any]]:
+        state = self._own(rank, "state", self.unit.state) if self.sync else self.state(rank)
+        value = self._own(rank, "value", self.value) if self.sync else self.value.clone()
+        return self.name, self.start, value, state
+
+    def staleness(self, rank: int) -> dict[int, int]:
+        return dict(self._staleness[rank])
+
+    def check(self, rank: int) -> None:
+        """Does nothing, once this trainer's earlier operations have run without an error."""
+
+    def reset(self, rank: int) -> None:
+        """Forget this trainer's gradient, and any error."""
+        lane = self._lane(rank)
+        lane.grad, self._error = None, None
+        lane.pushed.clear()
+        lane.cleared.clear()
+        self._drafts.pop("grad", None)
+
+    def _own(self, rank: int, what: str, shared: Any) -> Any:
+        return self._drafts.get(what, {}).get(rank, (0, shared))[1]
+
+    def _publish(self, what: str) -> None:
+        """Where the trainers' drafts differ, the first trainer's counts."""
+        if drafts := self._drafts.pop(what, None):
+            self._set(0, what, drafts[min(drafts)][1])
+
+    def _set(self, rank: int, what: str, content: Any) -> None:
+        if what == "value":
+            self.value.copy_(content)
+        elif what == "state":
+            self.unit.state = content
+        else:
+            self._lane(rank).grad = content
+            self._lane(rank).cleared.clear()

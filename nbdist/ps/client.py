@@ -1,0 +1,302 @@
+"""Calls to objects that other workers host."""
+
+import contextlib
+import itertools
+import json
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from nbdist import comm
+from nbdist.comm.membership import poll
+from nbdist.plan import Device
+from nbdist.ps import server, transports, wire
+from nbdist.ps.errors import RemoteError, ServerError
+from nbdist.ps.link import Link, unix_address
+from nbdist.ps.pipe import Pipe
+
+_CHECK_SECONDS = 0.5
+
+
+class Tag(NamedTuple):
+    """What the meter records about a transfer."""
+
+    kind: str
+    phase: str
+    tensor: str
+
+
+_connections: dict[tuple[str, str], "_Connection"] = {}
+_lock = threading.RLock()
+_watching = False
+
+
+def host(
+    device: Device, key: str, factory: Callable[..., Any], *args: Any, holds: str = ""
+) -> "Handle":
+    """Have ``device.worker`` build ``factory(*args)``, unless it already hosts ``key``.
+
+    The object lasts until everyone who asked for it has closed their handle; then its ``close()``
+    is called, if it has one. ``holds`` says what is lost if the worker dies. This does not wait:
+    if the factory raises, so does the handle's first call.
+    """
+    handle = Handle(_connect(device.worker, holds), device, key, holds)
+    handle.post("<open>", factory, args)
+    return handle
+
+
+def held_by(worker: str) -> str:
+    """In words, what this worker has asked ``worker`` to hold. Thread-safe."""
+    connections = [one for one in list(_connections.values()) if one.worker == worker]
+    handles = [handle for one in connections for handle in list(one.handles)]
+    return "; ".join(dict.fromkeys(handle.holds for handle in handles if handle.holds))
+
+
+class Handle:
+    """A hosted object. Calls from one worker run in order, also across recoveries.
+
+    Arguments and results are plain data and tensors, in tuples, lists and dicts; anything else is
+    pickled. Tensors arrive on the CPU. Leave those sent alone until a later reply has come.
+    """
+
+    def __init__(self, connection: "_Connection", device: Device, key: str, holds: str) -> None:
+        self.device, self.key, self.holds = device, key, holds
+        self._connection = connection
+        connection.handles.append(self)
+
+    def call(
+        self, method: str, *args: Any, sent: Tag | None = None, received: Tag | None = None
+    ) -> "Reply":
+        """Start a call. The tags meter the tensors in its arguments and in its result."""
+        comm.check_aborted(f"A call to {self.device.worker}")
+        self._connection.raise_posted(self.key)
+        reply = Reply(self, method, received)
+        size = self._connection.send(self.key, method, args, reply)
+        if sent is not None:
+            self.record(sent, size, outgoing=True)
+        return reply
+
+    def post(self, method: str, *args: Any, sent: Tag | None = None) -> None:
+        """Call without a reply. It is delivered even after an abort, so it can carry a commit.
+
+        If the method raises, the handle's next call does.
+        """
+        size = self._connection.send(self.key, method, args, None)
+        if sent is not None:
+            self.record(sent, size, outgoing=True)
+
+    def sync(self) -> "Reply":
+        """Answered once the host has run everything that this worker sent before."""
+        return self.call("<sync>")
+
+    def record(
+        self, tag: Tag, size: int, outgoing: bool, wait: float = 0.0, device: str | None = None
+    ) -> None:
+        """Meter ``size`` bytes sent to or received from the host, or from its ``device``."""
+        here = comm.world()
+        if size and here.name != self.device.worker:
+            ends = [
+                (here.name, here.devices[here.name]),
+                (self.device.worker, device or self.device.device),
+            ]
+            (src, src_device), (dst, dst_device) = ends if outgoing else ends[::-1]
+            comm.meter.record(
+                kind=tag.kind,
+                phase=tag.phase,
+                tensor=tag.tensor,
+                op="push" if outgoing else "pull",
+                src=src,
+                dst=dst,
+                src_device=src_device,
+                dst_device=dst_device,
+                bytes=size,
+                wait=wait,
+            )
+
+    def close(self) -> None:
+        """Give the object up. It does not wait, and works if the host is dead."""
+        connection = self._connection
+        if self in connection.handles:
+            connection.handles.remove(self)
+            connection.posted.pop(self.key, None)
+            connection.pipe.trim()
+            with contextlib.suppress(ServerError):
+                # The answer tells this end which of the host's buffers it can unmap.
+                connection.send(self.key, "<close>", (), Reply(self, "<close>", None))
+
+
+class Reply:
+    """The result of a call, once it has come."""
+
+    def __init__(self, handle: Handle, method: str, tag: Tag | None) -> None:
+        self._handle, self._method, self._tag = handle, method, tag
+        self._pending = threading.Lock()
+        self._pending.acquire()
+        self._outcome: list[tuple[Any, BaseException | None]] = []
+
+    def done(self) -> bool:
+        return bool(self._outcome)
+
+    def result(self, what: str | None = None) -> Any:
+        """Wait for it. ``what`` describes the wait in the status table."""
+        handle, started = self._handle, time.perf_counter()
+        connection = handle._connection
+        if not self._outcome:
+            worker = handle.device.worker
+            with comm.waiting(what or f"{self._method} on {worker}", [worker], served=True):
+                while not self._outcome:
+                    if not self._pending.acquire(timeout=_CHECK_SECONDS):
+                        connection.check()
+                        connection.raise_posted(handle.key)
+        value, error = self._outcome[0]
+        connection.raise_posted(handle.key)
+        if error is not None:
+            raise error
+        if self._tag is not None:
+            tag, self._tag = self._tag, None
+            handle.record(tag, wire.nbytes(value), False, time.perf_counter() - started)
+        return value
+
+    def _finish(self, value: Any, error: BaseException | None) -> None:
+        self._outcome.append((value, error))
+        self._pending.release()
+
+
+class _Connection:
+    """It outlives recoveries: replies to calls that were abandoned are read, and dropped."""
+
+    def __init__(self, worker: str, pipe: Pipe) -> None:
+        self.worker, self.pipe, self.world = worker, pipe, comm.world()
+        self.handles: list[Handle] = []
+        self.posted: dict[str, tuple[int, BaseException]] = {}
+        self.lost: str | None = None
+        self._replies: dict[int, Reply] = {}
+        self._numbers = itertools.count(1)
+        threading.Thread(target=self._read, name="nbdist-ps-replies", daemon=True).start()
+
+    def send(self, key: str, method: str, args: tuple[Any, ...], reply: Reply | None) -> int:
+        number = 0
+        if reply is not None:
+            self._replies[number := next(self._numbers)] = reply
+        try:
+            if self.lost is None:
+                return self.pipe.send((number, self.world.epoch, key, method), args)
+        except OSError as error:
+            self.lose(str(error))
+        except BaseException:
+            self._replies.pop(number, None)
+            raise
+        self._replies.pop(number, None)
+        raise self._death()
+
+    def raise_posted(self, key: str) -> None:
+        epoch, error = self.posted.pop(key, (None, None))
+        if error is not None and epoch == self.world.epoch:
+            raise error
+
+    def check(self) -> None:
+        """The reader can't tell if the host died halfway through a tensor."""
+        comm.check_aborted(f"A call to {self.worker}")
+        if self.pipe.link.hung_up():
+            self.lose("the connection was closed")
+
+    def release(self, error: Callable[[], BaseException]) -> None:
+        for number in list(self._replies):
+            if (reply := self._replies.pop(number, None)) is not None:
+                reply._finish(None, error())
+
+    def lose(self, reason: str) -> None:
+        if self.lost is None:
+            self.lost = reason
+            self.pipe.close()
+        self.release(self._death)
+
+    def _death(self) -> ServerError:
+        return _death(self.worker, self.lost, held_by(self.worker))
+
+    def _read(self) -> None:
+        try:
+            while True:
+                self._deliver(*self.pipe.receive())
+        except Exception as error:
+            self.lose(str(error))
+
+    def _deliver(self, header: tuple[Any, ...], body: Callable[[], Any]) -> None:
+        number, epoch, key, failure = header
+        value, error = None, None if failure is None else self._remote(*failure)
+        if not number:
+            if error is not None and self.posted.get(key, (None,))[0] != epoch:
+                self.posted[key] = epoch, error
+        elif (reply := self._replies.pop(number, None)) is not None:
+            try:
+                value = body()
+            except Exception as unreadable:
+                error = unreadable
+            reply._finish(value, error)
+
+    def _remote(self, kind: str, message: str, text: str) -> BaseException:
+        if kind == "Aborted":
+            return comm.Aborted(message)
+        summary = f"{kind} on {self.worker}: {message}"
+        return RemoteError(f"{summary}\n\nOn {self.worker}:\n{text}", self.worker, kind)
+
+
+def _death(worker: str, reason: str | None, held: str) -> ServerError:
+    return ServerError(
+        f"{worker} has died or can't be reached ({reason}). "
+        + (f"It held {held}. " if held else "")
+        + "Replace it with %dist_restart, then build the model again or load a checkpoint."
+    )
+
+
+def _connect(worker: str, holds: str) -> _Connection:
+    global _watching
+    here = comm.world()
+    transport = transports.choose(here.same_host(worker))
+    with _lock:
+        if not _watching:
+            _watching = True
+            comm.on_abort(_release_all)
+        known = _connections.get((worker, transport))
+        if known is None or known.world is not here or known.pipe.link.hung_up():
+            if worker == here.name:
+                server.start_server()
+            try:
+                pipe = _dial(worker, transport)
+            except OSError as error:
+                raise _death(worker, str(error), holds) from error
+            known = _connections[worker, transport] = _Connection(worker, pipe)
+        return known
+
+
+def _dial(worker: str, transport: str) -> Pipe:
+    here, kind = comm.world(), transports.TRANSPORTS[transport]
+    with comm.waiting(f"{worker} to start serving", [worker], served=True):
+        poll(lambda: here.store.check([server.card_key(worker)]), f"Connecting to {worker}")
+    card = json.loads(here.store.get(server.card_key(worker)))
+    if kind.needs_one_host:
+        connection = socket.socket(socket.AF_UNIX)
+    else:
+        connection = socket.create_connection(tuple(card["address"]), timeout=15)
+    link, name = Link(connection), uuid.uuid4().hex
+    try:
+        if link.local:
+            with unix_address(Path(here.private_dir, Path(card["socket"]).name)) as address:
+                connection.connect(address)
+        else:
+            link.authenticate(here.secret + card["token"].encode(), accepted=False)
+        link.send((here.name, transport, name))
+        return Pipe(link, kind(transports.Ends(name, 0, worker)))
+    except BaseException:
+        link.close()
+        raise
+
+
+def _release_all() -> None:
+    message = "A call was abandoned: a worker failed, or the cell was interrupted."
+    for connection in list(_connections.values()):
+        connection.release(lambda: comm.Aborted(message))

@@ -1,0 +1,194 @@
+"""Run the user's optimizer somewhere else, and find out whether it may run on part of a tensor."""
+
+import copy
+import inspect
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, optim
+
+Reach = Literal["element", "tensor", "model"]
+
+_NOT_OPTIONS = ("params", "param_names")
+_NOT_ATTRIBUTES = ("defaults", "state", "param_groups", "step", "zero_grad", "found_inf")
+
+
+def hyperparameters(group: Mapping[str, Any]) -> dict[str, Any]:
+    """A snapshot of a parameter group's options. Scalar tensors (a tensor ``lr``) become floats."""
+    return {key: _snapshot(value) for key, value in group.items() if key not in _NOT_OPTIONS}
+
+
+def _snapshot(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.item() if value.numel() == 1 else value.detach().clone()
+    if type(value) in (list, tuple):
+        return type(value)(_snapshot(item) for item in value)
+    return value
+
+
+def _is_setting(value: Any) -> bool:
+    """Whether an attribute configures the optimizer, and does not refer to its parameters."""
+    if isinstance(value, list | tuple | set | frozenset):
+        return all(map(_is_setting, value))
+    if isinstance(value, dict):
+        return all(map(_is_setting, value.items()))
+    if isinstance(value, Tensor):
+        return value.ndim == 0 and not value.requires_grad
+    return not isinstance(value, optim.Optimizer | torch.nn.Module) and not inspect.ismethod(value)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What it takes to build the user's optimizer again, over other tensors. It holds no state."""
+
+    cls: type[optim.Optimizer]
+    defaults: dict[str, Any]
+    attributes: dict[str, Any]
+
+    @classmethod
+    def of(cls, optimizer: optim.Optimizer) -> "Recipe":
+        attributes = {
+            name: copy.copy(value)
+            for name, value in vars(optimizer).items()
+            if name not in _NOT_ATTRIBUTES
+            and not name.startswith(("_optimizer_", "_nbdist"))
+            and _is_setting(value)
+        }
+        return cls(type(optimizer), hyperparameters(optimizer.defaults), attributes)
+
+    def build(
+        self, params: Iterable[Tensor], options: Mapping[str, Any] | None = None
+    ) -> optim.Optimizer:
+        """A new optimizer with one group: ``params``, under the hyperparameters ``options``."""
+        group = {**hyperparameters(options or {}), "params": list(params)}
+        group.update(for_device(group, group["params"][0].device))
+        try:
+            optimizer = self.cls([dict(group)], **self._arguments())
+        except Exception:
+            # The constructor wants something that the optimizer did not keep. Its effects are
+            # all in the defaults and attributes, unless it makes state, which moves with a tensor.
+            optimizer = self.cls.__new__(self.cls)
+            optim.Optimizer.__init__(optimizer, [dict(group)], dict(self.defaults))
+        optimizer.defaults.update(self.defaults)
+        optimizer.param_groups[0].update(group)
+        vars(optimizer).update({name: copy.copy(v) for name, v in self.attributes.items()})
+        vars(optimizer)["_nbdist_managed"] = True
+        return optimizer
+
+    def _arguments(self) -> dict[str, Any]:
+        known = {name.lstrip("_"): value for name, value in self.attributes.items()} | self.defaults
+        names = list(inspect.signature(self.cls).parameters)[1:]
+        return {name: known[name] for name in names if name in known}
+
+
+def for_device(options: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
+    """The options that must change for an optimizer to run on ``device``."""
+    return {"capturable": False} if options.get("capturable") and device.type == "cpu" else {}
+
+
+_ELEMENTWISE = [
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "Adamax",
+    "AdamW",
+    "ASGD",
+    "NAdam",
+    "RAdam",
+    "RMSprop",
+    "Rprop",
+    "SGD",
+    "SparseAdam",
+]
+_KNOWN: dict[Any, Reach] = {
+    **{getattr(optim, name): "element" for name in _ELEMENTWISE},
+    optim.Adafactor: "tensor",
+    optim.Muon: "tensor",
+    optim.LBFGS: "model",
+}
+
+
+def reach(optimizer: optim.Optimizer) -> Reach:
+    """How far the update of one element looks.
+
+    ``"element"``: only at that element, so a tensor may be cut anywhere. ``"tensor"``: at the rest
+    of its tensor (LARS, Adafactor, Muon). ``"model"``: at other tensors, or it needs a closure.
+    Classes from outside `torch.optim` are run on small test tensors, whole and in pieces. One that
+    fails on those counts as ``"model"``.
+    """
+    if type(optimizer) in _KNOWN:
+        return _KNOWN[type(optimizer)]
+    found = set()
+    try:
+        recipe = Recipe.of(optimizer)
+        with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            for group in optimizer.param_groups:
+                if group["params"]:
+                    found.add(_probe(recipe, group))
+    except Exception:
+        return "model"
+    return "model" if "model" in found else "tensor" if "tensor" in found else "element"
+
+
+# Gradients of very different sizes trip thresholds, such as a clipping norm inside the optimizer.
+_GRADIENT_SCALES = (1.0, 1e-4, 1e3, 1.0, 0.1, 10.0, 1.0, 1.0)
+
+
+def _probe(recipe: Recipe, group: Mapping[str, Any]) -> Reach:
+    options = hyperparameters(group)
+    if isinstance(options.get("lr"), int | float):
+        options["lr"] = 0.01  # a warm-up starts at 0, where nothing would move
+    device = group["params"][0].device
+    generator = torch.Generator().manual_seed(0)
+    # A sample is a first value, then a gradient for each step. Factoring often starts at 128.
+    scales = torch.tensor((1.0, *_GRADIENT_SCALES))
+    samples = []
+    for ndim in sorted({max(param.ndim, 1) for param in group["params"]}) * 2:
+        shape = (132, 130) if ndim == 2 else (6, 4, *[2] * ndim)[:ndim]
+        noise = torch.randn(*shape, len(scales), generator=generator)
+        samples.append((noise * scales).movedim(-1, 0).to(device))
+
+    def train(samples: Sequence[Tensor], seed: int = 0) -> list[Tensor]:
+        torch.default_generator.manual_seed(seed)
+        params = [sample[0].contiguous().clone().requires_grad_() for sample in samples]
+        optimizer = recipe.build(params, options)
+        for step in range(1, len(scales)):
+            for param, sample in zip(params, samples, strict=True):
+                grad = sample[step].contiguous().clone()
+                param.grad = grad.to_sparse(1) if issubclass(recipe.cls, optim.SparseAdam) else grad
+            optimizer.step()
+        return [param.detach() for param in params]
+
+    def same(a: Tensor, b: Tensor) -> bool:
+        return torch.allclose(a, b, rtol=1e-5, atol=1e-6, equal_nan=True)
+
+    whole = train(samples)
+    random = not all(map(same, whole, train(samples, seed=1)))
+    for index, sample in enumerate(samples):
+        others = [s if s is sample else s.roll(1, 0) * 7 for s in samples]
+        if not same(train(others)[index], whole[index]):
+            return "model"
+    for index, sample in enumerate(samples[: len(samples) // 2]):
+        for dim in range(min(sample.ndim - 1, 2)):
+            if random:  # its noise depends on the shape, so change the rest instead of cutting it
+                changed = sample.roll(1, 0) * 7
+                changed.narrow(dim + 1, 0, 2).copy_(sample.narrow(dim + 1, 0, 2))
+                part = train([changed if s is sample else s for s in samples])[index]
+            else:
+                part = train([sample.narrow(dim + 1, 0, 2)])[0]
+            if not same(part.narrow(dim, 0, 2), whole[index].narrow(dim, 0, 2)):
+                return "tensor"
+    return "element"
+
+
+def settings(optimizer: optim.Optimizer) -> dict[str, Any]:
+    """The plain public attributes that a user-defined optimizer may keep outside its groups."""
+    return {
+        name: value
+        for name, value in vars(optimizer).items()
+        if isinstance(value, bool | int | float | str) and not name.startswith("_")
+    }

@@ -1,0 +1,116 @@
+"""A remote module where it is called: sends the module to its host, and starts calls."""
+
+import itertools
+import uuid
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+
+from nbdist import ps
+from nbdist._torch import autograd
+from nbdist._torch import ps as private
+from nbdist.plan import Device
+from nbdist.ps import wire
+from nbdist.ps.remote import packing
+from nbdist.ps.remote.call import Pending
+from nbdist.ps.remote.mirror import Mirror
+from nbdist.ps.remote.replica import Replica
+
+# The collector may run in the middle of a send, so what it frees is reported by a later call.
+_orphans: list[ps.Handle] = []
+
+
+class Owner(Protocol):
+    """The job that holds a module's parameters in blocks, on the device where it runs."""
+
+    shelf: str
+
+    def key(self, param: Tensor) -> str | None:
+        """The key of the parameter's block there, if it has one."""
+
+    def prepare(self, params: Sequence[Tensor]) -> Any:
+        """Called before a forward. The result changes when the parameters are updated or moved."""
+
+    def pushed(self, params: Sequence[Tensor]) -> None:
+        """The host has added these parameters' gradients to their blocks."""
+
+
+@dataclass(eq=False)
+class Shipment:
+    """One replica, and what it was made from. Graphs keep theirs, even once it is replaced."""
+
+    handle: ps.Handle
+    params: list[Tensor]
+    served: list[bool]
+    outline: list[Any]
+    mirror: Mirror
+    finished: list[int] = field(default_factory=list)
+
+
+class Caller:
+    """Without an ``owner``, the parameters are this worker's and are sent when they change."""
+
+    def __init__(
+        self, module: nn.Module, name: str, device: Device, owner: Owner | None = None
+    ) -> None:
+        self.module, self.name, self.device, self.owner = module, name, device, owner
+        self.shipment: Shipment | None = None
+        self._calls = itertools.count()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+    def start(self, args: Any, kwargs: Any) -> Pending:
+        close_orphans()
+        if self.shipment is None or self.shipment.outline != _outline(self.module):
+            self.shipment = self._ship()
+        return Pending(self, self.shipment, next(self._calls), args, kwargs)
+
+    def close(self) -> None:
+        shipment, self.shipment = self.shipment, None
+        if shipment is not None:
+            shipment.handle.close()
+
+    def _ship(self) -> Shipment:
+        owner = self.owner
+        skeleton, tensors = skeleton_of(self.module)
+        numbers = [i for i, tensor in enumerate(tensors) if isinstance(tensor, nn.Parameter)]
+        keys = [owner.key(tensor) if owner else None for tensor in tensors]
+        sources = [key or t.detach().clone() for key, t in zip(keys, tensors, strict=True)]
+        handle = ps.host(
+            self.device, f"module/{uuid.uuid4().hex}", Replica, self.device.device, skeleton,
+            sources, numbers, owner.shelf if owner else None, holds=f"the module {self.name}",
+        )  # fmt: skip
+        handle.record(ps.Tag("other", "move", self.name), wire.nbytes(sources), outgoing=True)
+        mirror = Mirror(self.module, all_tensors=True, parameters=owner is None)
+        mirror.changes()
+        params, served = [tensors[i] for i in numbers], [keys[i] is not None for i in numbers]
+        shipment = Shipment(handle, params, served, _outline(self.module), mirror)
+        weakref.finalize(shipment, _orphans.append, handle)
+        return shipment
+
+
+def skeleton_of(module: nn.Module) -> tuple[bytes, list[Tensor]]:
+    """The module's own hooks stay with the caller, and run around the remote forward."""
+    return packing.pack(module, emptied=private.hook_tables(module))
+
+
+def close_orphans() -> None:
+    while _orphans:
+        _orphans.pop().close()
+
+
+def _outline(module: nn.Module) -> list[Any]:
+    """What a `Mirror` can't follow. If it changes, the module is sent again."""
+    return [
+        (
+            id(one),
+            [id(param) for param in private.own_parameters(one).values()],
+            list(autograd.own_buffers(one)),
+            one is module or [list(table) for table in private.hook_tables(one)],
+        )
+        for one in module.modules()
+    ]

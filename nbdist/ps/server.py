@@ -1,0 +1,207 @@
+"""Hosts objects for other workers. Each caller has a thread, so its calls run in order."""
+
+import contextlib
+import json
+import secrets
+import socket
+import threading
+import traceback
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nbdist import comm
+from nbdist.ps.errors import ServerError
+from nbdist.ps.link import Link, close_on_fork, unix_address
+from nbdist.ps.pipe import Pipe
+from nbdist.ps.transports import TRANSPORTS, Ends
+
+
+@dataclass
+class _Hosted:
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    users: Counter["_Session"] = field(default_factory=Counter)
+    value: Any = None
+
+
+_objects: dict[str, _Hosted] = {}
+_lock = threading.Lock()
+_current = threading.local()
+_conditions: list[threading.Condition] = []
+_serving: Any = None
+
+
+def card_key(worker: str) -> str:
+    """Where the store says how to reach a worker's server."""
+    return f"nbdist/ps/card/{worker}"
+
+
+def start_server() -> None:
+    """Let other workers host objects here. It returns at once, and costs nothing while idle."""
+    global _serving
+    here = comm.world()
+    with _lock:
+        if _serving is here:
+            return
+        _serving = here
+    token = secrets.token_hex(16)
+    path = Path(here.private_dir, f"{here.name}-{token[:6]}.sock")
+    near = socket.socket(socket.AF_UNIX)
+    with unix_address(path) as address:
+        near.bind(address)
+    near.listen(128)
+    family = socket.AF_INET6 if ":" in here.address else socket.AF_INET
+    far = socket.create_server((here.address, 0), family=family, backlog=128)
+    for listener in near, far:
+        close_on_fork(listener)
+        _start(_accept, listener, here.secret + token.encode())
+    comm.on_abort(_wake_all)
+    card = {"socket": path.name, "address": far.getsockname()[:2], "token": token}
+    here.store.set(card_key(here.name), json.dumps(card))
+
+
+def caller() -> str:
+    """In a hosted object's method: the name of the worker that called it."""
+    return _current.session.caller
+
+
+def wait_for(condition: threading.Condition, ready: Callable[[], object]) -> None:
+    """In a hosted object's method: ``condition.wait_for(ready)``, released by a recovery."""
+    _conditions.append(condition)
+    try:
+        while not ready():
+            if _current.epoch < comm.world().epoch + comm.aborted():
+                raise comm.Aborted("The caller has stopped waiting.")
+            condition.wait()
+    finally:
+        _conditions.remove(condition)
+
+
+def result(future: Future[Any]) -> Any:
+    """In a hosted object's method: ``future.result()``, released by a recovery."""
+    condition = threading.Condition()
+
+    def wake(_: object) -> None:
+        with condition:
+            condition.notify()
+
+    future.add_done_callback(wake)
+    with condition:
+        wait_for(condition, future.done)
+    return future.result()
+
+
+def hosted() -> dict[str, Any]:
+    """What this worker hosts, by key."""
+    return {key: one.value for key, one in _objects.copy().items() if one.value is not None}
+
+
+def _wake_all() -> None:
+    for condition in list(_conditions):
+        with condition:
+            condition.notify_all()
+
+
+def _start(target: Callable[..., None], *args: Any) -> None:
+    threading.Thread(target=target, args=args, name="nbdist-ps", daemon=True).start()
+
+
+def _accept(listener: socket.socket, key: bytes) -> None:
+    while listener.fileno() >= 0:
+        with contextlib.suppress(ConnectionError):
+            _start(_serve, Link(listener.accept()[0]), key)
+
+
+def _serve(link: Link, key: bytes) -> None:
+    try:
+        if not link.local:
+            link.authenticate(key, accepted=True)
+        (name, transport, connection), _ = link.receive()
+        session = _Session(name, Pipe(link, TRANSPORTS[transport](Ends(connection, 1, name))))
+    except (OSError, RuntimeError):
+        link.close()
+        return
+    _current.session = session
+    if (device := comm.world().device).type == "cuda":
+        torch.cuda.set_device(device)
+    try:
+        with contextlib.suppress(OSError):
+            while True:
+                session.answer(*session.pipe.receive())
+    finally:
+        session.end()
+
+
+class _Session:
+    def __init__(self, caller: str, pipe: Pipe) -> None:
+        self.caller, self.pipe = caller, pipe
+
+    def answer(self, header: tuple[Any, ...], body: Callable[[], Any]) -> None:
+        """Run one request. Number 0 is a post: it is answered only if it fails."""
+        number, _current.epoch, key, method = header
+        reply = partial(self._reply, (number, _current.epoch, key))
+        try:
+            result = self._find(key, method)(*body())
+        except BaseException as error:
+            reply(None, error)
+            return
+        if isinstance(result, Future):
+            result.add_done_callback(partial(_resolve, reply))
+        else:
+            reply(result, None)
+
+    def end(self) -> None:
+        self.pipe.close()
+        for key, entry in _objects.copy().items():
+            while entry.users[self]:
+                self._close(key)
+
+    def _reply(self, header: tuple[Any, ...], result: Any, error: BaseException | None) -> None:
+        with contextlib.suppress(OSError):
+            if error is None and header[0]:
+                try:
+                    self.pipe.send((*header, None), result)
+                except Exception as unsendable:
+                    error = unsendable
+            if error is not None:
+                text = "".join(traceback.format_exception(error))
+                self.pipe.send((*header, (type(error).__name__, str(error), text)), None)
+
+    def _find(self, key: str, method: str) -> Callable[..., Any]:
+        if method in ("<open>", "<close>"):
+            return partial(self._open if method == "<open>" else self._close, key)
+        if method == "<sync>":
+            return lambda: None
+        entry = _objects.get(key)
+        if entry is None or entry.value is None:
+            raise ServerError(f"{comm.world().name} does not hold {key}.")
+        return getattr(entry.value, method)
+
+    def _open(self, key: str, factory: Callable[..., Any], args: tuple[Any, ...]) -> None:
+        with _lock:
+            entry = _objects.setdefault(key, _Hosted())
+            entry.users[self] += 1
+        with entry.lock:
+            if entry.value is None:
+                entry.value = factory(*args)
+
+    def _close(self, key: str) -> None:
+        with _lock:
+            entry = _objects.get(key, _Hosted())
+            entry.users -= Counter([self])
+            value: Any = None if entry.users else _objects.pop(key, entry).value
+        if hasattr(value, "close"):
+            value.close()
+        del entry, value
+        self.pipe.trim()
+
+
+def _resolve(reply: Callable[[Any, BaseException | None], None], future: Future[Any]) -> None:
+    error = future.exception()
+    reply(None if error else future.result(), error)

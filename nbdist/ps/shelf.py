@@ -1,0 +1,119 @@
+"""The blocks of one job on one worker. Trainers reach it through `nbdist.ps.host`."""
+
+import itertools
+import os
+import queue
+import threading
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import cache, partial
+from typing import Any
+
+from torch import Tensor
+
+from nbdist import comm
+from nbdist.ps import server, unit
+from nbdist.ps.block import Block, Operation
+from nbdist.ps.optimizers import Recipe
+
+Request = Sequence[Any]
+"""A block's key, the name of an operation on it, and that operation's arguments."""
+
+
+class Shelf:
+    def __init__(self) -> None:
+        self.blocks: dict[str, Block] = {}
+        self._stop_metering = comm.meter.memory_source(self._memory)
+
+    def create(
+        self,
+        key: str,
+        where: tuple[str, int, str],
+        sync: bool,
+        recipe: Recipe | None,
+        options: unit.Options | None,
+        content: tuple[Tensor, Tensor | None, dict[str, Any]],
+    ) -> None:
+        """``where`` is the parameter's name, the block's first row, and its device."""
+        here, (name, start, device), (value, grad, state) = comm.world(), where, content
+        value = value.to(here.local_device(device))
+        grad = None if grad is None else grad.to(value.device)
+        block = Block(name, start, value, len(here.trainers), sync, recipe, options, grad)
+        if state:
+            block.unit.state = state
+        self.blocks[key] = block
+
+    def drop(self, keys: Sequence[str]) -> None:
+        for key in keys:
+            self.blocks.pop(key, None)
+
+    def tell(self, requests: Sequence[Request]) -> None:
+        """Queue operations whose results are not wanted."""
+        self._submit([(key, Operation(name, tuple(args))) for key, name, *args in requests])
+
+    def commit(
+        self, step: int, groups: Sequence[unit.Options], due: Sequence[tuple[str, int, float]]
+    ) -> None:
+        """Queue an update for each ``(key, group, gradient's factor)``."""
+        self._submit([(key, Operation("update", (step, f, groups[i]))) for key, i, f in due])
+
+    def ask(self, requests: Sequence[Request]) -> Future[list[Any]]:
+        """The results of these operations, once all are in."""
+        future: Future[list[Any]] = Future()
+        results: list[Any] = [None] * len(requests)
+        finished = itertools.count(1)
+
+        def done(index: int, result: Any) -> None:
+            results[index] = result
+            if next(finished) == len(results):
+                error = next((one for one in results if isinstance(one, Exception)), None)
+                future.set_exception(error) if error else future.set_result(results)
+
+        if not requests:
+            future.set_result(results)
+        self._submit(
+            [
+                (key, Operation(name, tuple(args), partial(done, index)))
+                for index, (key, name, *args) in enumerate(requests)
+            ]
+        )
+        return future
+
+    def visit(self, keys: Sequence[str], function: Callable[..., Any], args: Sequence[Any]) -> Any:
+        return function(server.result(self.ask([(key, "content") for key in keys])), *args)
+
+    def cancel_joint(self) -> None:
+        for block in list(self.blocks.values()):
+            block.cancel_joint()
+
+    def close(self) -> None:
+        self._stop_metering()
+        self.blocks.clear()
+
+    def _submit(self, operations: list[tuple[str, Operation]]) -> None:
+        rank = int(server.caller().removeprefix("trainer"))
+        pairs = [(self.blocks[key], operation) for key, operation in operations]
+        for block in [block for block, operation in pairs if block.submit(rank, operation)]:
+            block.run(_updaters().put)
+
+    def _memory(self) -> dict[tuple[Any, str], int]:
+        total: Counter[tuple[Any, str]] = Counter()
+        for block in list(self.blocks.values()):
+            for kind, size in block.memory().items():
+                total[block.value.device, kind] += size
+        return dict(total)
+
+
+@cache
+def _updaters() -> "queue.SimpleQueue[Callable[[], None]]":
+    """The threads that update blocks, side by side."""
+    tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+
+    def work() -> None:
+        while True:
+            tasks.get()()
+
+    for _ in range(max(2, min(os.cpu_count() or 1, 4))):
+        threading.Thread(target=work, name="nbdist-ps-update", daemon=True).start()
+    return tasks

@@ -1,0 +1,41 @@
+"""How a table reaches a shard."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from nbdist import comm
+from nbdist.ps.tables.shard import Reply, Shard
+from nbdist.ps.tables.spec import Spec
+
+
+class Link(Protocol):
+    """Calls on one link run in order."""
+
+    @property
+    def name(self) -> str:
+        """The shard's device, such as ``"ps0/cpu"``."""
+
+    def call(self, method: str, *tensors: Tensor, **options: Any) -> Callable[[], Reply]:
+        """Start a `Shard` method, and return a function that waits for its reply."""
+
+    def post(self, method: str, *tensors: Tensor, **options: Any) -> None:
+        """Start a `Shard` method. If it fails, a later call raises."""
+
+
+class LocalLink:
+    """A shard that belongs to this process alone."""
+
+    def __init__(self, spec: Spec, device: torch.device) -> None:
+        self.shard = Shard(spec, device)
+        self.name = str(device)
+
+    def call(self, method: str, *tensors: Tensor, **options: Any) -> Callable[[], Reply]:
+        with comm.shield():  # The stop button must not leave a key without its row.
+            reply = self.shard.handle(method, tensors, options)
+        return lambda: reply
+
+    def post(self, method: str, *tensors: Tensor, **options: Any) -> None:
+        self.call(method, *tensors, **options)

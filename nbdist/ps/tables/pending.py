@@ -1,0 +1,141 @@
+"""One trainer's account of a table's gradient, whose rows are staged on the shards."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nbdist.ps.tables.gradient import RowGradient, joined, summed
+from nbdist.ps.tables.rules import Rule
+from nbdist.ps.tables.shard import Stream
+from nbdist.ps.tables.table import Table
+
+_MOST_TERMS = 16
+
+
+@dataclass
+class _Term:
+    """One backward pass of all the stream's trainers, or a gradient that was written whole."""
+
+    name: tuple[int, int]
+    own: RowGradient | None
+    """This trainer's part, as on a replica before DDP averages it."""
+    factor: float = 1.0
+    whole: bool = False
+    sent: bool = True
+
+
+class Pending:
+    """The gradient is a weighted sum of terms, which trainers in one stream list alike.
+
+    ``sharers`` is the number of trainers whose gradients the stream averages.
+    """
+
+    def __init__(self, table: Table, stream: Stream, sharers: int) -> None:
+        self.table, self._stream, self._sharers = table, stream, sharers
+        self.exists = False
+        """Whether ``.grad`` is a tensor, if only an empty one."""
+        self.unsent: list[RowGradient] = []
+        """From backward passes that have not been finished."""
+        self._terms: list[_Term] = []
+        self._flushed: RowGradient | None = None
+        self._folded = False
+        self._passes = self._writes = self._commits = 0
+        self._oldest = 0  # The earliest pass that any trainer may still name.
+
+    def add(self, gradient: RowGradient) -> None:
+        self.unsent.append(gradient)
+        self.exists = True
+
+    def flush(self) -> None:
+        """Stage this pass. Once all sharers have returned from this, the shards have all of it."""
+        if len(self._terms) >= _MOST_TERMS:  # Nobody clears this gradient.
+            self.unsent.insert(0, self.own())
+            self._terms, self._folded = [], True
+        if not self.unsent:
+            return
+        parts = self.unsent if self._flushed is None else [self._flushed, *self.unsent]
+        gradient = summed(parts) if all(part.distinct for part in parts) else joined(parts)
+        self._flushed, self.unsent = gradient, []
+        self._push(gradient, (self._passes, 0), self.table.trainer)
+
+    def finish(self, used: bool) -> None:
+        """End the pass, on all sharers."""
+        if used or self._folded:
+            self._terms.append(_Term((self._passes, 0), self._flushed))
+            self.exists = True
+        self._flushed, self._folded = None, False
+        self._passes, self._writes = self._passes + 1, 0
+        self._oldest = self._terms[0].name[0] if self._terms else self._passes
+
+    def clear(self, *, exists: bool) -> None:
+        self._terms, self.unsent, self.exists = [], [], exists
+
+    def scale(self, factor: float) -> None:
+        self.unsent = [part.scaled(factor) for part in self.unsent]
+        for term in self._terms:
+            term.factor *= factor
+
+    def own(self) -> RowGradient:
+        """This trainer's part of the finished passes. The gradient is the mean of these."""
+        parts = [term.own.scaled(term.factor) for term in self._terms if term.own is not None]
+        spec = self.table.spec
+        nothing = RowGradient.empty(spec.dim, spec.dtype, torch.device("cpu"))
+        return summed([nothing, *(part._replace(values=part.values.cpu()) for part in parts)])
+
+    def replace(self, gradient: RowGradient) -> None:
+        """Set the whole gradient, on all sharers alike. It is staged by the next `deliver`."""
+        self._writes += 1
+        self._terms = [_Term((self._passes, self._writes), gradient, whole=True, sent=False)]
+        self.exists = True
+
+    def deliver(self) -> None:
+        for term in self._terms:
+            if not term.sent and term.own is not None:
+                self._push(term.own, term.name, -1)
+                term.sent = True
+
+    def read(self) -> RowGradient:
+        """The whole gradient, by ascending key."""
+        replies = self._ask("gradient")
+        keys = np.concatenate([tensors[0].numpy() for tensors in replies])
+        values = torch.cat([tensors[1].cpu() for tensors in replies])
+        return RowGradient(keys, values, True).sorted()
+
+    def norm(self, order: float) -> Tensor:
+        self.deliver()
+        replies = self.table.ask_all("norm", order=order, **self._named())
+        norms = torch.tensor([norm for _, norm in replies], dtype=torch.float64, device="cpu")
+        return torch.linalg.vector_norm(norms, order)
+
+    def commit(self, rule: Rule) -> None:
+        """Step on every shard, also those with no keys: the step count is the table's."""
+        self.deliver()
+        for link in self.table.links:
+            link.post("commit", rule=rule, number=self._commits, **self._named())
+        self._commits += 1
+        self.table.stepped()
+
+    def _ask(self, method: str) -> list[Sequence[Tensor]]:
+        self.deliver()
+        return [tensors for tensors, _ in self.table.ask_all(method, **self._named())]
+
+    def _named(self) -> dict[str, object]:
+        terms = tuple((t.name, t.factor / (1 if t.whole else self._sharers)) for t in self._terms)
+        return {"stream": self._stream, "terms": terms}
+
+    def _push(self, gradient: RowGradient, name: tuple[int, int], source: int) -> None:
+        # Alone in a stream, the order of this trainer's own messages is guarantee enough.
+        self.table.scatter(
+            "push",
+            gradient.keys,
+            gradient.values,
+            wait=self._sharers > 1,
+            distinct=gradient.distinct,
+            stream=self._stream,
+            name=name,
+            source=source,
+            oldest=self._oldest,
+        )

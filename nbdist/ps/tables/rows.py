@@ -1,0 +1,189 @@
+"""The contents of one shard: keys, rows, optimizer slots and scores, which come and go together."""
+
+from dataclasses import replace
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+
+from nbdist.ps.tables.hashing import Ints, deduplicate, initial_rows
+from nbdist.ps.tables.index import MAX_PLACES, KeyIndex
+from nbdist.ps.tables.rules import Rule
+from nbdist.ps.tables.scores import Scores
+from nbdist.ps.tables.spec import Chunk, Progress, Spec, TableFullError
+from nbdist.ps.tables.storage import Matrix
+
+_TICK_BITS = 30
+_REMEDY = "Set max_rows, call restrict(n), or spread the table over more servers."
+
+
+class Rows:
+    """Rows and slots are on ``device``; the index and the scores are always on the host.
+
+    A *tick* counts a trainer's lookups since its last step. With the era it dates a use, the same
+    on every shard and whichever trainer's request arrives first.
+    """
+
+    def __init__(self, spec: Spec, device: torch.device, progress: Progress) -> None:
+        self.spec, self.device, self.progress = spec, device, progress
+        self.index = KeyIndex()
+        self.scores = Scores(self.index, spec.counts_uses)
+        self.values = Matrix(spec.dim, spec.dtype, device)
+        self.slots = {name: Matrix(spec.dim, spec.dtype, device) for name in progress.slots}
+        self._capacity = 0
+        # Keys, places and rows, until anything is written: an update often has the same keys.
+        self._last_use: tuple[Ints, Ints, Tensor] | None = None
+
+    def memory(self) -> dict[str, int]:
+        """Bytes by kind. Freed rows count: they are kept for reuse."""
+        matrix = self.index.end * self.spec.dim * self.spec.dtype.itemsize
+        bookkeeping = self.index.nbytes + self.scores.nbytes
+        return {"parameter": matrix + bookkeeping, "optimizer": matrix * len(self.slots)}
+
+    def peek(self, keys: Ints) -> Tensor:
+        """The rows of ``keys``, or what they would start as, changing nothing."""
+        places = self.index.find(keys)
+        missing = np.flatnonzero(places < 0)
+        if len(missing) == len(keys):
+            return self._initial(keys)
+        rows = self.values.get(self._on_device(np.maximum(places, 0)))
+        if len(missing):
+            rows[self._on_device(missing)] = self._initial(keys[missing])
+        return rows
+
+    def use(self, keys: Ints, tick: int, uses: Ints | int) -> Tensor:
+        places = self._ensure(keys, tick)
+        self.scores.touch(places, self._time(tick), uses)
+        rows = self.values.get(self._on_device(places))
+        self._last_use = keys.copy(), places, rows
+        return rows
+
+    def upsert(self, keys: Ints, rows: Tensor, tick: int) -> None:
+        """Set distinct rows. Those that exist keep their slots and their count of uses."""
+        self._last_use = None
+        places = self.index.find(keys)
+        missing = places < 0
+        places[missing] = self._add(keys[missing], tick)
+        self.values.put(self._on_device(places), rows)
+        self.scores.touch(places, self._time(tick), 0)
+
+    def remove(self, keys: Ints) -> None:
+        self._last_use = None
+        self.index.remove(keys)
+
+    def update(self, keys: Ints, grad: Tensor, scale: float, rule: Rule) -> None:
+        """One optimizer step. A row that was dropped since its lookup starts afresh."""
+        self._prepare(rule)
+        steps = self.progress.steps + 1
+        if len(keys):
+            last, self._last_use = self._last_use, None
+            if last is not None and np.array_equal(last[0], keys):
+                places, rows = self._on_device(last[1]), last[2]
+            else:
+                places = self._on_device(self._ensure(keys, 0))
+                rows = self.values.get(places)
+            rows = rule.apply(rows, self.slots, places, grad.to(self.device), scale, steps)
+            self.values.put(places, rows)
+        self.progress = replace(self.progress, steps=steps, era=self.progress.era + 1)
+
+    def dump(self, start: int, stop: int, slots: bool) -> Chunk:
+        """Whatever is stored at places ``start`` to ``stop``."""
+        places = start + np.flatnonzero(self.index.live[start:stop])
+        arrays = {"keys": self.index.keys, "last_used": self.scores.last_used}
+        if self.scores.uses is not None:
+            arrays["uses"] = self.scores.uses
+        chunk = {name: torch.from_numpy(array.take(places)) for name, array in arrays.items()}
+        where = self._on_device(places)
+        chunk["rows"] = self.values.get(where)
+        if slots:
+            chunk |= {f"slots.{name}": slot.get(where) for name, slot in self.slots.items()}
+        return chunk
+
+    def load(self, chunk: Chunk) -> None:
+        """Take in another table's `dump`."""
+        keys = chunk["keys"].numpy()
+        places = self.index.find(keys)
+        missing = places < 0
+        self._reserve(int(missing.sum()))
+        places[missing] = self.index.add(keys[missing])
+        uses = chunk["uses"].numpy() if "uses" in chunk else 0
+        self.scores.set(places, chunk["last_used"].numpy(), uses)
+        where = self._on_device(places)
+        self.values.put(where, chunk["rows"])
+        for name, slot in self.slots.items():
+            slot.put(where, chunk[f"slots.{name}"])
+
+    def _ensure(self, keys: Ints, tick: int) -> Ints:
+        places = self.index.find(keys)
+        missing = np.flatnonzero(places < 0)
+        if len(missing):
+            new, inverse = deduplicate(keys[missing])
+            rows = self._initial(new)
+            added = self._add(new, tick)
+            self.values.put(self._on_device(added), rows)
+            places[missing] = added[inverse]
+        return places
+
+    def _add(self, keys: Ints, tick: int) -> Ints:
+        self._reserve(len(keys))
+        places = self.index.add(keys)
+        self.scores.set(places, self._time(tick), 0)
+        for name, slot in self.slots.items():
+            start = self.progress.accumulator if name == "sum" else 0
+            slot.data.index_fill_(0, self._on_device(places), start)
+        return places
+
+    def _reserve(self, more: int) -> None:
+        needed = self.index.size + more
+        if needed <= self._capacity:
+            return
+        if needed > MAX_PLACES:
+            raise TableFullError(f"A shard holds at most {MAX_PLACES:,} rows. {_REMEDY}")
+        capacity = min(max(needed, self._capacity * 5 // 4, 64), MAX_PLACES)
+        self._allocate([self.values, *self.slots.values()], capacity)
+        self.index.reserve(capacity)
+        self.scores.reserve(capacity)
+        self._capacity = capacity
+
+    def _allocate(self, matrices: list[Matrix], capacity: int) -> None:
+        row = self.spec.dim * self.spec.dtype.itemsize
+        size = sum(capacity - len(matrix.data) for matrix in matrices) * row
+        try:
+            # The kernel grants any mapping, and kills the process later: look before growing.
+            if self.device.type == "cpu" and size > psutil.virtual_memory().available:
+                raise MemoryError
+            for matrix in matrices:
+                matrix.reserve(capacity)
+        except (MemoryError, OSError, torch.OutOfMemoryError) as error:
+            raise TableFullError(
+                f"A table shard with {self.index.size:,} rows needs {size / 2**20:,.1f} MiB more "
+                f"memory than {self.device} can give. {_REMEDY}"
+            ) from error
+
+    def _prepare(self, rule: Rule) -> None:
+        """Make the slots that ``rule`` needs. Another kind of optimizer starts from nothing."""
+        same = rule.family == self.progress.family
+        if same and self.slots.keys() >= rule.slots.keys():
+            return
+        kept = self.slots if same else {}
+        spec = self.spec
+        new = {n: Matrix(spec.dim, spec.dtype, self.device) for n in rule.slots if n not in kept}
+        self._allocate(list(new.values()), self._capacity)
+        for name, slot in new.items():
+            slot.data[: self.index.end] = rule.slots[name]
+        self.slots = kept | new
+        steps = self.progress.steps if same else 0
+        self.progress = Progress(
+            steps, self.progress.era, rule.family, tuple(self.slots), rule.accumulator
+        )
+
+    def _time(self, tick: int) -> int:
+        return self.progress.era << _TICK_BITS | min(tick, (1 << _TICK_BITS) - 1)
+
+    def _initial(self, keys: Ints) -> Tensor:
+        spec = self.spec
+        return initial_rows(keys, spec.dim, spec.seed, spec.init_std).to(self.device, spec.dtype)
+
+    def _on_device(self, places: Ints) -> Tensor:
+        return torch.from_numpy(places).to(self.device)

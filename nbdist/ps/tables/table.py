@@ -1,0 +1,272 @@
+"""A whole table, as one trainer sees it: routes keys to shards, and decides what is global."""
+
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nbdist.ps.tables.hashing import Ints, deduplicate, owners
+from nbdist.ps.tables.links import Link, LocalLink
+from nbdist.ps.tables.scores import Cutoff, at_most, kth_lowest
+from nbdist.ps.tables.shard import Reply, Status
+from nbdist.ps.tables.spec import Chunk, Progress, Spec, TableFullError
+
+_CHUNK_BYTES = 8 << 20
+_LOOKUPS_PER_TRIM = 256
+
+
+class Fetched(NamedTuple):
+    """The ids that were asked for are ``keys[inverse]``."""
+
+    keys: Ints
+    rows: Tensor
+    inverse: Ints
+
+
+class Table:
+    """No method is collective: any trainer may call it alone, or all may make the same call."""
+
+    def __init__(self, spec: Spec, links: Sequence[Link], trainer: int = 0) -> None:
+        self.spec, self.links, self.trainer = spec, tuple(links), trainer
+        self.tick = 0
+        """This trainer's lookups and upserts since its last step."""
+        self._trim_due = False
+
+    @classmethod
+    def local(cls, spec: Spec, device: torch.device) -> "Table":
+        return cls(spec, [LocalLink(spec, device)])
+
+    # Messages
+
+    def stepped(self) -> None:
+        """A step was sent. Evicting takes round trips, so it waits for the table's next use."""
+        self.tick, self._trim_due = 0, self._bound is not None
+
+    def catch_up(self) -> None:
+        """Do the last step's evictions, if they are still due."""
+        if self._trim_due:
+            self._trim_due = False
+            try:
+                self.trim()
+            except BaseException:
+                self._trim_due = True
+                raise
+
+    def ask_all(self, method: str, **options: Any) -> list[Reply]:
+        self.catch_up()
+        replies = [link.call(method, **options) for link in self.links]
+        return [reply() for reply in replies]
+
+    def scatter(
+        self,
+        method: str,
+        keys: Ints,
+        *columns: Tensor,
+        everywhere: bool = False,
+        wait: bool = True,
+        **options: Any,
+    ) -> tuple[Ints | None, list[Reply]]:
+        """Send each shard its keys and their part of each column.
+
+        Returns the order in which the keys went, None if unchanged, and the replies.
+        """
+        self.catch_up()
+        order, bounds = None, [0, len(keys)]
+        if len(self.links) > 1:
+            shards = owners(keys, len(self.links))
+            bounds = [0, *np.bincount(shards, minlength=len(self.links)).cumsum().tolist()]
+            if (shards[1:] < shards[:-1]).any():
+                order = np.argsort(shards, kind="stable")
+                keys = keys[order]
+                index = torch.from_numpy(order)
+                columns = tuple(c.index_select(0, index.to(c.device)) for c in columns)
+        tensors = (torch.from_numpy(keys), *columns)
+        messages = [
+            (link, [tensor[start:stop] for tensor in tensors])
+            for link, (start, stop) in zip(self.links, pairwise(bounds), strict=True)
+            if start < stop or everywhere
+        ]
+        if not wait:
+            for link, part in messages:
+                link.post(method, *part, **options)
+            return order, []
+        replies = [link.call(method, *part, **options) for link, part in messages]
+        return order, [reply() for reply in replies]
+
+    # Rows
+
+    def fetch(self, ids: Ints, *, insert: bool, unique: bool) -> Fetched:
+        self.catch_up()
+        if unique:
+            keys, inverse = deduplicate(ids)
+        else:
+            keys, inverse = ids.copy(), np.arange(len(ids))
+        if insert:
+            if self.spec.max_rows is not None:
+                self._admit(keys if unique else deduplicate(keys)[0])
+            self.tick += 1
+            uses = []
+            if unique and self.spec.counts_uses:
+                uses.append(torch.from_numpy(np.bincount(inverse).astype(np.int64, copy=False)))
+            order, replies = self.scatter("lookup", keys, *uses, tick=self.tick)
+            if self.tick % _LOOKUPS_PER_TRIM == 0:  # No step may ever come.
+                self.trim()
+        else:
+            order, replies = self.scatter("peek", keys)
+        if order is not None:
+            position = np.empty_like(order)
+            position[order] = np.arange(len(order))
+            keys, inverse = keys[order], position[inverse]
+        return Fetched(keys, self._join([tensors[0] for tensors, _ in replies]), inverse)
+
+    def upsert(self, keys: Ints, rows: Tensor) -> None:
+        self.catch_up()
+        distinct, first = np.unique(keys[::-1], return_index=True)
+        last = torch.from_numpy(len(keys) - 1 - first).to(rows.device)
+        self._admit(distinct)
+        self.tick += 1
+        for start in range(0, len(distinct), self._chunk_rows):
+            part = slice(start, start + self._chunk_rows)
+            values = rows.index_select(0, last[part]).to(self.spec.dtype)
+            self.scatter("upsert", distinct[part], values, tick=self.tick)
+        self.trim(once=False)
+
+    def remove(self, keys: Ints) -> None:
+        self.scatter("remove", deduplicate(keys)[0])
+
+    def statuses(self) -> list[Status]:
+        return [status for _, status in self.ask_all("status")]
+
+    def sizes(self) -> list[int]:
+        """Rows per shard, without those that `max_rows` is about to evict."""
+        cutoff = self._cutoff(self._bound)
+        if cutoff is None:
+            return [status.size for status in self.statuses()]
+        return [size for _, size in self.ask_all("size_above", cutoff=cutoff)]
+
+    def export(self) -> tuple[Tensor, Tensor]:
+        """The keys that `sizes` counts, ascending, and their rows, on the CPU."""
+        cutoff = self._cutoff(self._bound)
+        whole = self.whole(slots=False)[1]
+        if cutoff is None:
+            return whole["keys"], whole["rows"]
+        scores = [whole[name].numpy() for name in ("uses", "last_used", "keys") if name in whole]
+        kept = torch.from_numpy(~at_most(scores, cutoff))
+        return whole["keys"][kept], whole["rows"][kept]
+
+    def _join(self, parts: Sequence[Tensor]) -> Tensor:
+        if not parts:
+            return torch.empty(0, self.spec.dim, dtype=self.spec.dtype, device="cpu")
+        return parts[0] if len(parts) == 1 else torch.cat([p.to(parts[0].device) for p in parts])
+
+    # Eviction
+
+    @property
+    def _bound(self) -> int | None:
+        return self.spec.max_rows if self.spec.evict else None
+
+    def restrict(self, n: int, *, once: bool = True) -> None:
+        """Keep the best ``n`` rows. With ``once``, all trainers' calls here count as one."""
+        call = (self.tick, n) if once else None
+        self.ask_all("evict", cutoff=self._cutoff(n), call=call, trainer=self.trainer)
+
+    def trim(self, *, once: bool = True) -> None:
+        """Enforce ``max_rows``."""
+        if self._bound is not None:
+            self.restrict(self._bound, once=once)
+
+    def _cutoff(self, n: int | None) -> Cutoff | None:
+        """The highest score that is not among the best ``n``."""
+        if n is None or (excess := sum(status.size for status in self.statuses()) - n) <= 0:
+            return None
+        replies = self.ask_all("lowest", k=excess)
+        # Another trainer may have evicted from some of the shards meanwhile.
+        excess = min(excess, sum(size for _, size in replies) - n)
+        if excess <= 0:
+            return None
+        columns = zip(*(tensors for tensors, _ in replies), strict=True)
+        return kth_lowest([np.concatenate([t.cpu().numpy() for t in c]) for c in columns], excess)
+
+    def _admit(self, distinct: Ints) -> None:
+        limit = self.spec.max_rows
+        if limit is None:
+            return
+        if len(distinct) > limit:
+            raise TableFullError(
+                f"One call uses {len(distinct):,} distinct keys, but the table has "
+                f"max_rows={limit:,}. Raise max_rows, or use smaller batches."
+            )
+        if self.spec.evict is None:
+            _, replies = self.scatter("size_with", distinct, everywhere=True)
+            if (size := sum(size for _, size in replies)) > limit:
+                raise TableFullError(
+                    f"The table would grow to {size:,} rows, past max_rows={limit:,}. Raise "
+                    'max_rows, call restrict(n) or remove(keys), or build it with evict="lru".'
+                )
+
+    # Copying
+
+    @property
+    def _chunk_rows(self) -> int:
+        return max(1, _CHUNK_BYTES // (self.spec.dim * self.spec.dtype.itemsize + 16))
+
+    def progress(self) -> Progress:
+        return max((status.progress for status in self.statuses()), key=lambda p: p.era)
+
+    def chunks(self, part: int = 0, parts: int = 1, *, slots: bool = True) -> Iterator[Chunk]:
+        """Part ``part`` of ``parts`` of the table, a few megabytes at a time."""
+        length = max(1, self._chunk_rows // (1 + slots * len(self.progress().slots)))
+        spans = [
+            (link, start)
+            for link, status in zip(self.links, self.statuses(), strict=True)
+            for start in range(0, status.end, length)
+        ]
+        for link, start in spans[part::parts]:
+            tensors, names = link.call("dump", start=start, stop=start + length, slots=slots)()
+            yield dict(zip(names, tensors, strict=True))
+
+    def whole(self, *, slots: bool = True) -> tuple[Progress, Chunk]:
+        """Everything, on the CPU and in the order of the keys."""
+        progress = self.progress() if slots else Progress()
+        names = progress.columns(self.spec)
+        parts: dict[str, list[Tensor]] = {name: [] for name in names}
+        for chunk in self.chunks(slots=slots):
+            for name in names:
+                parts[name].append(chunk[name].cpu())
+        keys = np.concatenate([np.zeros(0, np.int64), *(part.numpy() for part in parts["keys"])])
+        order = torch.from_numpy(np.unique(keys, return_index=True)[1])
+        whole = {}
+        for name in names:
+            empty = self._join([]) if name == "rows" or name.startswith("slots.") else order[:0]
+            whole[name] = torch.cat([empty, *parts.pop(name)]).index_select(0, order)
+        return progress, whole
+
+    def receive(self, token: Hashable, progress: Progress, chunks: Iterable[Chunk]) -> None:
+        """Add to the contents that `install` will put in force. Trainers may share the work."""
+        progress = _restored(progress)
+        for chunk in chunks:
+            names = [name for name in progress.columns(self.spec) if name in chunk]
+            for start in range(0, len(chunk["keys"]), self._chunk_rows):
+                keys, *columns = (chunk[name][start : start + self._chunk_rows] for name in names)
+                options: dict[str, Any] = {"names": names, "token": token, "progress": progress}
+                self.scatter("receive", keys.cpu().contiguous().numpy(), *columns, **options)
+
+    def install(self, token: Hashable, progress: Progress) -> None:
+        self.ask_all("install", token=token, progress=_restored(progress))
+        self.tick = 0
+
+    def restore(self, progress: Progress, chunks: Iterable[Chunk]) -> None:
+        """Replace the contents. If that fails, the old ones stay."""
+        token = ("restore", self.trainer)
+        self.ask_all("discard", token=token)
+        self.receive(token, progress, chunks)
+        self.install(token, progress)
+
+
+def _restored(progress: Progress) -> Progress:
+    """Ticks start again after a restore, so the era moves on to keep later uses later."""
+    return replace(progress, era=progress.era + 1)

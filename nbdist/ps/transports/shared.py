@@ -1,0 +1,150 @@
+"""Shared memory between workers on one host: one copy for a message, and none for a loan."""
+
+import os
+import sys
+import warnings
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nbdist.ps.link import MAX_FDS
+from nbdist.ps.transports import buffers, segments
+from nbdist.ps.transports.base import Ends, Transport
+from nbdist.ps.wire import Spec, spec_of
+
+# Smaller tensors are cheaper to copy than to map.
+_SMALLEST_LOAN = 256 << 10
+
+
+class _Segment:
+    def __init__(self, size: int) -> None:
+        self.number, self.fd, self.memory = segments.create(size)
+        weakref.finalize(self, os.close, self.fd)
+
+
+def lendable(value: Tensor) -> tuple[Tensor, Tensor]:
+    """A copy of ``value``, and an alias of that copy which is sent by reference where it can be.
+
+    Receivers of the alias see later changes to the copy, but can't make any.
+    """
+    if value.is_cpu and value.nbytes >= _SMALLEST_LOAN and sys.platform == "linux":
+        try:
+            segment = _Segment(value.nbytes)
+        except OSError:
+            pass  # it will be copied, and a transport that has no room for that says so
+        else:
+            if segments.has_spare_descriptors(segment.fd):
+                own = buffers.view(segment.memory, spec_of(value), 0).copy_(value)
+                alias = own.detach()
+                vars(alias)["_nbdist_segment"] = segment
+                return own, alias
+    own = value.clone(memory_format=torch.contiguous_format)
+    return own, own
+
+
+class SharedMemory(Transport):
+    """The sender copies tensors into a buffer that both have mapped. The receiver uses them there.
+
+    When no shared memory is to be had, a message goes through the socket instead.
+    """
+
+    needs_one_host = True
+
+    def __init__(self, ends: Ends) -> None:
+        super().__init__(ends)
+        self._pool = buffers.Pool(self._allocate)
+        self._new: list[tuple[int, int, bool]] = []
+        self._fds: list[int] = []
+        self._lent: set[int] = set()
+        self._dropped: list[int] = []
+        self._mapped: dict[int, np.ndarray] = {}
+        self._warned = False
+
+    def pack(self, tensors: Sequence[Tensor]) -> tuple[Any, list[int]]:
+        loans = [self._lend(tensor) for tensor in tensors]
+        copied = [tensor for tensor, loan in zip(tensors, loans, strict=True) if loan is None]
+        where = self._copy(copied) if copied else None
+        new, fds, self._new, self._fds = self._new, self._fds, [], []
+        dropped = [self._dropped.pop() for _ in range(len(self._dropped))]
+        self._lent.difference_update(dropped)
+        return (new, dropped, loans, where), fds
+
+    def unpack(self, note: Any, fds: list[int], specs: Sequence[Spec]) -> list[Tensor]:
+        new, dropped, loans, where = note
+        for (number, size, private), fd in zip(new, fds, strict=True):
+            self._mapped[number] = segments.attach(fd, size, private)
+        copies: Iterator[Tensor] = iter(())
+        if where is not None:
+            copied = [spec for spec, loan in zip(specs, loans, strict=True) if loan is None]
+            inline = isinstance(where, bytes)
+            memory = np.frombuffer(bytearray(where), np.uint8) if inline else self._mapped[where]
+            copies = iter(buffers.lease(memory, copied, buffers.lay_out(copied)[0]))
+        tensors = [
+            next(copies) if loan is None else self._borrow(loan, spec)
+            for spec, loan in zip(specs, loans, strict=True)
+        ]
+        for number in dropped:
+            self._mapped.pop(number, None)
+        return tensors
+
+    def trim(self) -> None:
+        self._pool.trim()
+
+    def close(self) -> None:
+        self._pool.trim()
+        self._mapped.clear()
+
+    def _copy(self, tensors: list[Tensor]) -> int | bytes:
+        specs = [spec_of(tensor) for tensor in tensors]
+        offsets, size = buffers.lay_out(specs)
+        try:
+            buffer = self._pool.take(size)
+        except OSError as error:
+            self._warn(error)
+            buffer = buffers.Buffer(np.zeros(size, np.uint8), -1)
+        try:
+            for tensor, spec, offset in zip(tensors, specs, offsets, strict=True):
+                buffers.view(buffer.memory, spec, offset).copy_(tensor)
+        except BaseException:
+            buffer.memory[0] = 0
+            raise
+        return buffer.memory.tobytes() if buffer.number < 0 else buffer.number
+
+    def _allocate(self, size: int) -> buffers.Buffer:
+        number, fd, memory = segments.create(size)
+        self._new.append((number, size, False))
+        self._fds.append(fd)
+        buffer = buffers.Buffer(memory, number)
+        weakref.finalize(buffer, self._dropped.append, number)
+        return buffer
+
+    def _lend(self, tensor: Tensor) -> int | None:
+        segment = vars(tensor).get("_nbdist_segment")
+        if segment is None:
+            return None
+        if segment.number not in self._lent:
+            if len(self._fds) >= MAX_FDS - 1:
+                return None
+            self._fds.append(os.dup(segment.fd))
+            self._new.append((segment.number, len(segment.memory), True))
+            self._lent.add(segment.number)
+            weakref.finalize(segment, self._dropped.append, segment.number)
+        return segment.number
+
+    def _borrow(self, number: int, spec: Spec) -> Tensor:
+        memory = self._mapped[number]
+        segments.revert(memory)
+        return buffers.view(memory, spec, 0)
+
+    def _warn(self, error: OSError) -> None:
+        if not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"There is not enough shared memory for tensors sent to {self.ends.peer} "
+                f"({error.strerror}). Those that don't fit go through a socket, which is slower.",
+                stacklevel=2,
+            )
