@@ -1,0 +1,90 @@
+"""DDP's rule for buffers: a forward that follows training starts from trainer0's."""
+
+import zlib
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from nbdist import comm
+from nbdist._torch import autograd
+from nbdist.traffic import Label
+
+
+@dataclass
+class _Received:
+    """Buffers of one dtype, with this trainer's values and trainer0's in one flat tensor each."""
+
+    buffers: list[Tensor]
+    versions: list[int]
+    sizes: list[int]
+    own: Tensor
+    first: Tensor
+
+
+class Buffers:
+    """The buffers travel when a backward ends, and are applied when the next forward starts.
+
+    So a forward never waits for them, and one trainer may evaluate alone.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._places = [
+            (f"{prefix}.{name}".lstrip("."), autograd.own_buffers(module), name)
+            for prefix, module in model.named_modules()
+            if not getattr(module, "_nbdist_table", False)
+            for name in autograd.own_buffers(module).keys()  # noqa: SIM118 (TorchScript's is no dict)
+        ]
+        self._received: list[_Received] = []
+
+    def named(self) -> dict[str, Tensor]:
+        found = ((path, owner.get(name)) for path, owner, name in self._places)
+        unique = {id(b): (path, b) for path, b in found if b is not None and b.numel()}
+        return dict(unique.values())
+
+    def signature(self) -> int:
+        """Differs between trainers whose buffers differ in size, such as caches that grow."""
+        shapes = [(tuple(b.shape), b.itemsize) for b in self.named().values()]
+        return zlib.crc32(repr(shapes).encode())
+
+    @torch.no_grad()
+    def broadcast(self, phase: str) -> None:
+        """*Together.*"""
+        group = comm.group(range(len(comm.world().workers.trainers)), "buffers")
+        kinds: dict[tuple[torch.dtype, torch.device], dict[str, Tensor]] = {}
+        for name, buffer in self.named().items() if group.size > 1 else ():
+            kinds.setdefault((buffer.dtype, buffer.device), {})[name] = buffer
+        self._received = []
+        for named in kinds.values():
+            buffers = list(named.values())
+            own = _flat(buffers)
+            first = torch.empty_like(own) if group.rank else own
+            label = Label("other", phase, tuple((name, b.nbytes) for name, b in named.items()))
+            group.broadcast(first, 0, label).wait()
+            if group.rank:
+                versions = list(map(autograd.version, buffers))
+                sizes = [buffer.numel() for buffer in buffers]
+                self._received.append(_Received(buffers, versions, sizes, own, first))
+
+    @torch.no_grad()
+    def apply(self) -> None:
+        """A buffer that the user has set since stays. Through ``.data``, only values show it."""
+        for got in self._received:
+            if any(b.device != got.own.device for b in got.buffers):
+                continue
+            untouched = _same(_flat(got.buffers), got.own)
+            values = got.own.split(got.sizes), got.first.split(got.sizes)
+            parts = zip(got.buffers, got.versions, *values, strict=True)
+            for buffer, version, own, first in parts:
+                if autograd.version(buffer) == version and (untouched or _same(buffer, own)):
+                    buffer.data.copy_(first.view(buffer.shape))
+        self._received = []
+
+
+def _flat(tensors: list[Tensor]) -> Tensor:
+    return torch.cat([tensor.reshape(-1) for tensor in tensors])
+
+
+def _same(tensor: Tensor, flat: Tensor) -> bool:
+    """Bit for bit, so that NaN equals itself."""
+    return torch.equal(_flat([tensor]).view(torch.uint8), flat.view(torch.uint8))

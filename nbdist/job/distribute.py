@@ -1,0 +1,167 @@
+"""`distribute`: validate, complete, place, hook."""
+
+import gc
+import secrets
+import zlib
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from nbdist import comm
+from nbdist.job import checks, materialise, meeting, registry
+from nbdist.job.forward import Forward
+from nbdist.job.job import Job
+from nbdist.job.survey import Survey, Target, outline, survey, target
+from nbdist.plan import Plan, PlanError
+
+_WORTH_COLLECTING = 4 << 20
+"""Bytes of parameters."""
+
+
+def distribute(
+    model: nn.Module,
+    optimizer: Optimizer | None,
+    plan: Plan | None = None,
+    name: str = "model",
+    example: Any = None,
+) -> Job:
+    """Distribute ``model`` and ``optimizer`` in place, starting from trainer0's weights.
+
+    Call it on every trainer, then train as with DDP. Without a plan everything is replicated.
+    ``example`` is one trainer's batch, as a tuple of args or a dict of kwargs; without one, a plan
+    with model axes is completed at the first forward. A job of the same ``name`` is closed.
+    """
+    _check_arguments(model, optimizer, name)
+    found, traced = survey(model, optimizer), outline(example)
+    first = target(found, plan, comm.world().workers, None)
+    uid = _agree(name, found, first)
+    if traced is not None:
+        traced = meeting.everyone().share_object(traced, "choosing an example")[0]
+        first = target(found, plan, comm.world().workers, traced)
+    materialise.check(model)
+    checks.check(found, optimizer, first)
+    ended = _make_room(name, found, optimizer)
+
+    job = Job(name, uid, found, optimizer, first, traced)
+    registry.add(job)
+    if ended > _WORTH_COLLECTING:
+        _collect_later(job)
+    try:
+        job.set_step(0)
+        if materialise.is_meta(model):
+            materialise.materialise(job, first)
+        job.backward.install()
+        job.buffers.broadcast("move")
+        job.buffers.apply()
+        job.place(found, first)
+    except BaseException:
+        if not job.agreement.undecided and job.info is None:
+            job.end("nbdist.distribute() failed")
+            job.detach()
+        raise
+    return job
+
+
+def _check_arguments(model: Any, optimizer: Any, name: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, not a {type(model).__name__}.")
+    if not isinstance(optimizer, Optimizer | None):
+        raise TypeError(
+            f"optimizer must be a torch.optim.Optimizer or None, not a {type(optimizer).__name__}. "
+            "The call is nbdist.distribute(model, optimizer, plan)."
+        )
+    if not isinstance(name, str) or not name:
+        raise TypeError(f"name must be a non-empty string, not {name!r}.")
+    if comm.world().rank is None:
+        raise RuntimeError("nbdist.distribute() runs on the trainers, not on a server.")
+    if any(isinstance(module, DistributedDataParallel) for module in model.modules()):
+        raise TypeError("nbdist does DDP's work itself. Pass the model without its DDP wrapper.")
+    for path, param in model.named_parameters():
+        if nn.parameter.is_lazy(param):
+            raise ValueError(f"{path} has no shape yet. Run one batch through the model first.")
+        if not issubclass(type(param), nn.Parameter):
+            raise TypeError(
+                f"{path} is a {type(param).__name__}, which nbdist can't place. Pass a model "
+                "that is not yet sharded or quantised."
+            )
+    groups = optimizer.param_groups if optimizer else ()
+    stepped = {id(param) for group in groups for param in group["params"]}
+    own = {id(param) for param in model.parameters()}
+    if stepped - own:
+        raise ValueError(
+            f"{len(stepped - own)} of the optimizer's {len(stepped)} parameters are not in this "
+            "model, so their gradients would not be averaged. Build the optimizer from "
+            "model.parameters(), and register any further parameter on the model."
+        )
+
+
+def _agree(name: str, found: Survey, first: Target) -> str:
+    """Check that all trainers pass the same model and plan, and return an id for the job."""
+    shapes = [(info.name, info.shape, info.dtype) for info in found.infos]
+    texts = repr(shapes), first.resolved.plan.to_json()
+    note = [*(zlib.crc32(text.encode()) for text in texts), secrets.token_hex(6)]
+    models, plans, uids = zip(*meeting.together(f"distribute() of job {name!r}", note), strict=True)
+    if len(set(models)) > 1:
+        every = meeting.everyone().share_object(shapes, "comparing models")
+        rank = next(rank for rank, digest in enumerate(models) if digest != models[0])
+        odd = sorted(set(every[0]) ^ set(every[rank]))
+        detail = f"parameter {odd[0][0]}" if odd else "order of parameters"
+        raise ValueError(
+            f"The models of trainer0 and trainer{rank} differ in the {detail}. Build the same "
+            "model on every trainer."
+        )
+    if len(set(plans)) > 1:
+        raise PlanError("The trainers were given different plans. Give each the same one.")
+    return uids[0]
+
+
+def _make_room(name: str, found: Survey, optimizer: Optimizer | None) -> int:
+    """Close the jobs that this one takes over from. Those whose model lives on keep its weights.
+
+    Returns the size of the model that is given up, if one is.
+    """
+    model, own, ended = found.model, set(map(id, found.params)), 0
+    for old in map(Forward.job_of, model.modules()):
+        if old is not None and old.closed and any(id(s.param) in own for s in old.intercepted):
+            old.check_open()
+    sharing = [job for job in registry.open_jobs() if any(id(s.param) in own for s in job.slots)]
+    for job in registry.open_jobs():
+        if job.name != name and job.model is not model:
+            if job in sharing:
+                raise ValueError(
+                    f"This model shares parameters with job {job.name!r}. Close that job, or put "
+                    "both models in one nn.ModuleDict and distribute that."
+                )
+            if optimizer is not None and job.optimizer is optimizer:
+                raise ValueError(
+                    f"Job {job.name!r} uses this optimizer. Give each job its own, or put both "
+                    "models in one nn.ModuleDict and distribute that."
+                )
+    for job in registry.open_jobs():
+        if job in sharing or job.model is model:
+            job.close()
+        elif job.name == name:
+            ended = sum(slot.param.nbytes for slot in job.slots)
+            job.end(
+                "nbdist.distribute() was called with another model under that name. Pass name= "
+                "to keep several jobs"
+            )
+    for module in model.modules():
+        if old := Forward.job_of(module):
+            old.detach()
+    return ended
+
+
+def _collect_later(job: Job) -> None:
+    """A job and its model refer to each other, so only a garbage collection frees the old pair.
+
+    It has to wait until the cell has rebound its variables.
+    """
+
+    def collect() -> None:
+        job.on_rest.remove(collect)
+        gc.collect()
+
+    job.on_rest.append(collect)

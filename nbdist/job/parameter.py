@@ -1,0 +1,228 @@
+"""Parameters that are held elsewhere, but keep their identity and global shape.
+
+Such a parameter's class is swapped for one that intercepts every torch function, and its data for
+a placeholder. A function that needs the value gets the whole, and gradients flow back to the
+parameter as usual.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from nbdist import spmd
+from nbdist._torch import autograd
+from nbdist.job.store import Slot
+
+_METADATA = frozenset(
+    """
+    shape size dim ndim ndimension numel nelement element_size itemsize nbytes dtype device layout
+    get_device is_cuda is_cpu is_meta is_mps is_xpu is_xla is_sparse is_sparse_csr is_quantized
+    is_nested is_mkldnn is_floating_point is_complex is_signed is_inference is_leaf is_same_size
+    requires_grad requires_grad_ grad_fn grad_dtype names has_names retains_grad output_nr
+    register_hook register_post_accumulate_grad_hook _backward_hooks _post_accumulate_grad_hooks
+    _version _base _is_view _has_compatible_shallow_copy_type __len__ __hash__ __dir__
+    new_empty new_zeros new_ones new_full new_tensor backward
+    """.split()  # noqa: SIM905
+)
+_LIKE = frozenset(f"{fill}_like" for fill in ("empty", "zeros", "ones", "full", "rand", "randn"))
+
+
+class Link(Protocol):
+    """What an intercepted parameter asks of its job."""
+
+    def whole(self) -> Tensor: ...
+    def assign(self, value: Tensor) -> None: ...
+    def get_grad(self) -> Tensor | None: ...
+    def set_grad(self, grad: Tensor | None) -> None: ...
+    def intercept(self, func: Any, args: Any, kwargs: Any) -> Any: ...
+    def check_in_graph(self) -> None: ...
+
+
+def placeholder(like: Tensor, shape: Sequence[int]) -> Tensor:
+    """One element that poses as a whole tensor. It is NaN, so a read past interception shows."""
+    value = math.nan if like.is_floating_point() else 0
+    return torch.full((), value, dtype=like.dtype, device=like.device).expand(tuple(shape))
+
+
+class _Attach(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, leaf: Tensor, value: Tensor, param_id: int) -> Tensor:
+        ctx.origin = value.data_ptr(), param_id  # once freed, the address may be another's
+        ctx.set_materialize_grads(False)  # unused stays unused
+        return value.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return grad, None, None
+
+
+def attach(leaf: Tensor, value: Tensor, param: Tensor) -> Tensor:
+    """``value``, which was read from ``param``, with its gradient going to ``leaf``."""
+    return _Attach.apply(leaf, value, id(param))
+
+
+def name_of(func: Any) -> str:
+    """The name of a torch function, or of the attribute that it gets or sets."""
+    name = getattr(func, "__name__", "")
+    if name in ("__get__", "__set__", "__delete__"):
+        return getattr(func.__self__, "__name__", "")
+    return name
+
+
+def is_metadata(func: Any) -> bool:
+    """Whether a placeholder gives the right answer. `torch.autograd.grad` needs the leaf itself."""
+    return name_of(func) in _METADATA or name_of(func) in _LIKE or func is torch.autograd.grad
+
+
+def call_with(func: Any, args: Any, kwargs: Any, kind: type, whole: Callable[[Any], Tensor]) -> Any:
+    """Call ``func`` with ``whole(x)`` for each ``x`` of ``kind``. In-place functions return x."""
+    swapped: dict[int, tuple[Any, Tensor]] = {}
+
+    args = [_swap(arg, kind, whole, swapped) for arg in args]
+    kwargs = {key: _swap(value, kind, whole, swapped) for key, value in kwargs.items()}
+    if not swapped:
+        raise TypeError(f"nbdist can't find the distributed tensor in this call of {func}.")
+    result = func(*args, **kwargs)
+    return next((given for given, used in swapped.values() if used is result), result)
+
+
+def _swap(
+    value: Any, kind: type, whole: Callable[[Any], Tensor], swapped: dict[int, tuple[Any, Tensor]]
+) -> Any:
+    """Not a closure: one that calls itself would keep the wholes until a garbage collection."""
+    if isinstance(value, kind):
+        if id(value) not in swapped:
+            swapped[id(value)] = value, whole(value)
+        return swapped[id(value)][1]
+    if isinstance(value, list | tuple) and any(isinstance(v, Tensor | list) for v in value):
+        items = [_swap(item, kind, whole, swapped) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return value
+
+
+class Intercepted:
+    """Mixed into the class of a parameter that is not replicated."""
+
+    _nbdist_link: Link
+    _nbdist_class: type
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if is_metadata(func):
+            if func is torch.autograd.grad or name_of(func) == "backward":
+                for leaf in autograd.leaves((args, kwargs)):
+                    if isinstance(leaf, Intercepted):
+                        leaf._nbdist_link.check_in_graph()
+            with autograd.unintercepted():
+                return func(*args, **kwargs)
+        for arg in args:
+            if isinstance(arg, Intercepted):
+                result = arg._nbdist_link.intercept(func, args, kwargs)
+                if result is not NotImplemented:
+                    return result
+        return call_with(func, args, kwargs, Intercepted, whole)
+
+    @property
+    def data(self) -> Tensor:
+        return spmd.reaching(self, self._nbdist_link.whole)  # type: ignore[arg-type]
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if value is not self:
+            spmd.reaching(self, lambda: self._nbdist_link.assign(value))  # type: ignore[arg-type]
+
+    @property
+    def grad(self) -> Tensor | None:
+        return self._nbdist_link.get_grad()
+
+    @grad.setter
+    def grad(self, grad: Tensor | None) -> None:
+        self._nbdist_link.set_grad(grad)
+
+    @grad.deleter
+    def grad(self) -> None:
+        self._nbdist_link.set_grad(None)
+
+    def __repr__(self) -> str:
+        return repr(_plain_copy(self))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return memo.setdefault(id(self), _plain_copy(self))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _plain_copy(self).__reduce_ex__(protocol)
+
+
+def whole(param: Any) -> Tensor:
+    """The value of an intercepted parameter, attached to it."""
+    value = param._nbdist_link.whole()
+    with autograd.unintercepted():
+        trains = param.requires_grad and torch.is_grad_enabled()
+        return attach(param, value, param) if trains else value
+
+
+def _plain_copy(param: Any) -> Tensor:
+    plain = nn.Parameter(param.data.clone(), param.requires_grad)
+    plain.__class__ = param._nbdist_class
+    attributes = {key: value for key, value in vars(param).items() if key != "_nbdist_link"}
+    vars(plain).update(copy.deepcopy(attributes))
+    return plain
+
+
+@cache
+def _intercepted(cls: type) -> type:
+    return type(cls.__name__, (Intercepted, cls), {"_nbdist_class": cls})
+
+
+def hollow(param: Any, link: Link) -> None:
+    """Free the parameter's own data, and intercept it."""
+    if not isinstance(param, Intercepted):
+        param.grad = None
+        param.data = placeholder(param, param.shape)
+        torch.autograd.graph.increment_version(param)  # a live graph may have saved it
+        cls: Any = type(param)
+        param.__class__ = _intercepted(cls)
+    param._nbdist_link = link
+
+
+def fill(slot: Slot, value: Tensor, grad: Tensor | None) -> None:
+    """Make the parameter an ordinary one, with this value."""
+    param: Any = slot.param
+    if isinstance(param, Intercepted):
+        del param._nbdist_link
+        param.__class__ = param._nbdist_class
+        slot.param.data = value
+    elif value.data_ptr() != param.data_ptr():
+        param.data.copy_(value)
+    if slot.info.kind != "table":
+        slot.param.grad = grad
+
+
+def take_grad(param: Tensor) -> Tensor | None:
+    """Remove and return the gradient that autograd has left on an intercepted parameter."""
+    with autograd.unintercepted():
+        grad = Tensor.grad.__get__(param)  # type: ignore[union-attr]
+        Tensor.grad.__set__(param, None)  # type: ignore[union-attr]
+    return None if grad is None else grad.detach()
+
+
+@contextmanager
+def suspended(params: Iterable[Any]) -> Iterator[None]:
+    """Inside, these intercepted parameters are of their own class again."""
+    classes = [(param, type(param)) for param in params]
+    try:
+        for param, cls in classes:
+            param.__class__ = cls._nbdist_class
+        yield
+    finally:
+        for param, cls in classes:
+            param.__class__ = cls

@@ -1,0 +1,131 @@
+"""The jobs of this trainer, and what the worker asks of them."""
+
+import warnings
+from dataclasses import replace
+
+import torch
+
+from nbdist import comm
+from nbdist.job import meeting
+from nbdist.job.job import Job
+from nbdist.plan import JobInfo, Plan, PlanError
+
+_jobs: dict[str, Job] = {}
+
+
+def add(job: Job) -> None:
+    _jobs[job.name] = job
+
+
+def open_jobs() -> list[Job]:
+    for name, job in list(_jobs.items()):
+        if job.closed and _jobs.get(name) is job:
+            _jobs.pop(name, None)
+    return list(_jobs.values())
+
+
+def names() -> list[str]:
+    """The names of the jobs that are running."""
+    return [job.name for job in list(_jobs.values()) if job.info and not job.closed]
+
+
+def find(name: str) -> Job:
+    """The running job of that name."""
+    job = _jobs.get(name)
+    if job is None or job.closed or job.info is None:
+        others = f"The jobs are {', '.join(map(repr, names()))}." if names() else None
+        remedy = others or "Call nbdist.distribute(model, optimizer) on the trainers first."
+        raise PlanError(f"There is no job named {name!r}. {remedy}")
+    return job
+
+
+def describe(name: str) -> JobInfo:
+    job = find(name)
+    assert job.info is not None
+    return replace(job.info, step=job.step)
+
+
+def logs(name: str) -> dict[str, tuple[list[int], list[float]]]:
+    return find(name).curves.curves()
+
+
+def apply_plan(name: str, plan: Plan | None) -> None:
+    find(name).apply(plan)
+
+
+def settle() -> None:
+    """*Together.* End a cell, serving any trainer that still reads sharded tensors."""
+    jobs = open_jobs()
+    for job in jobs:
+        job.loans.write_back()
+    if any(job.intercepted and job.lockstep for job in jobs):
+        meeting.together("the end of the cell")
+    for job in jobs:
+        job.rest()
+        job.refresh()
+        job.gradients.settle()
+
+
+def close_all() -> None:
+    """End every job without gathering its model."""
+    for job in open_jobs():
+        job.end("all jobs were closed")
+    _jobs.clear()
+
+
+def _recover(replaced: frozenset[str]) -> None:
+    """Runs on every trainer, with or without jobs: a failure may have left a job on only some."""
+    if comm.world().rank is None:
+        return
+    jobs = open_jobs()
+    if lost := sorted(name for name in replaced if name.startswith("trainer")):
+        for job in jobs:
+            _lose(job, f"{', '.join(lost)} died")
+        return
+    everywhere = meeting.everyone().share_object([job.uid for job in jobs], "recovering")
+    for job in sorted(jobs, key=lambda job: job.uid):
+        if all(job.uid in uids for uids in everywhere):
+            with torch.no_grad():
+                _recover_job(job, replaced)
+        else:
+            _lose(job, "it failed on another trainer")
+
+
+def _recover_job(job: Job, replaced: frozenset[str]) -> None:
+    leader, torn = job.agreement.recover()
+    if job.closed:
+        return
+    if job.info is None:
+        _lose(job, "nbdist.distribute() did not finish")
+        return
+    job.backward.reset()
+    job.forward.reset()
+    job.gradients.forget()
+    for store in job.stores:
+        store.abandon()
+        try:
+            store.recover(replaced)
+        except RuntimeError as error:
+            if not replaced or isinstance(error, comm.Aborted):
+                raise
+            _lose(job, str(error).rstrip("."))
+            return
+    job.loans.end_all()
+    if torn:
+        job.mesh_store.copy_replicas(leader)
+        job.set_step(meeting.everyone().share_object(job.step, "recovering")[leader])
+        if job.mesh_store.shards and job.mesh_store.rank in torn:
+            warnings.warn(
+                f"The optimizer raised on {comm.world().name} alone, so its shards of job "
+                f"{job.name!r} may have missed part of step {job.step}.",
+                stacklevel=1,
+            )
+
+
+def _lose(job: Job, cause: str) -> None:
+    job.end(f"{cause}. Build the model again, and use job.load() if you have a checkpoint")
+    if not job.intercepted and job.info is None:
+        job.detach()
+
+
+comm.on_recovery(_recover)

@@ -1,0 +1,137 @@
+"""Cut and move tensors between layouts."""
+
+from dataclasses import dataclass, field
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nbdist import comm
+from nbdist.job.transfers import Tile, Tiles, shape_of, transfers
+from nbdist.traffic import Label
+
+
+def cut(tensor: Tensor, tile: Tile) -> Tensor:
+    """The elements of ``tile``: a view where that is possible."""
+    for dim, ranges in enumerate(tile):
+        parts = [tensor.narrow(dim, start, stop - start) for start, stop in ranges or [(0, 0)]]
+        tensor = parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+    return tensor
+
+
+def own_copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone(memory_format=torch.contiguous_format)
+
+
+def paste(tensor: Tensor, tile: Tile, piece: Tensor) -> None:
+    """The reverse of `cut`."""
+    dims = []
+    for ranges in tile:
+        pairs, done = [], 0
+        for start, stop in ranges:
+            pairs.append((slice(start, stop), slice(done, done + stop - start)))
+            done += stop - start
+        dims.append(pairs)
+    for box in product(*dims):
+        tensor[tuple(pair[0] for pair in box)] = piece[tuple(pair[1] for pair in box)]
+
+
+def movers() -> comm.Group:
+    return comm.group(range(len(comm.world().workers.trainers)), "move")
+
+
+@dataclass
+class Shard:
+    """This trainer's part of a parameter, with its gradient and optimizer state."""
+
+    tiles: Tiles
+    value: Tensor
+    grad: Tensor | None = None
+    state: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Mover:
+    """Moves the tensors of one parameter. Every trainer makes the same calls."""
+
+    name: str
+    old: Tiles
+    new: Tiles
+    phase: str = "move"
+    source: int = 0
+    """A rank that holds a tile. Its word counts for all that is not cut into tiles."""
+
+    def tensor(self, local: Tensor, kind: str) -> Tensor:
+        """This trainer's new tile. Without an old one, ``local`` gives only dtype and device."""
+        group = movers()
+        tile = self.new[group.rank]
+        kept = tile is not None and tile == self.old[group.rank]
+        result = local if kept else local.new_empty((0,) if tile is None else shape_of(tile))
+        sends, receives, targets = {}, {}, {}
+        for move in transfers(self.old, self.new, group.rank):
+            if move.receiver != group.rank:
+                sends[move.receiver] = cut(local, move.source).contiguous()
+            elif move.sender != group.rank:
+                receives[move.sender] = local.new_empty(shape_of(move.target))
+                targets[move.sender] = move.target
+            elif not kept:
+                paste(result, move.target, cut(local, move.source))
+        if sends or receives:
+            size = sum(piece.nbytes for piece in receives.values())
+            group.exchange(sends, receives, Label(kind, self.phase, ((self.name, size),))).wait()
+        for sender, piece in receives.items():
+            paste(result, targets[sender], piece)
+        return result
+
+    def state(self, state: dict[str, Any], like: Tensor) -> dict[str, Any]:
+        """Entries shaped like the value ``like`` move as it does; others are copied."""
+        outline = {
+            key: _Cut(value.dtype) if is_elementwise(value, like) else _portable(value, like)
+            for key, value in (state.items() if movers().rank == self.source else ())
+        }
+        what = f"moving the optimizer state of {self.name}"
+        outline = movers().share_object(outline, what)[self.source]
+        moved = {}
+        for key, entry in outline.items():
+            if isinstance(entry, _Cut):
+                local = (
+                    state[key] if key in state else like.new_zeros(like.shape, dtype=entry.dtype)
+                )
+                moved[key] = self.tensor(local, "optimizer")
+            else:
+                moved[key] = entry.value.to(like.device) if isinstance(entry, _Near) else entry
+        return moved
+
+    def shard(self, shard: Shard) -> Shard:
+        value = self.tensor(shard.value, "parameter")
+        grad = None
+        mine = None if shard.grad is None else shard.grad.is_sparse
+        sparse = movers().share_object(mine, f"moving {self.name}")[self.source]
+        if sparse is not None:
+            local = torch.zeros_like(shard.value) if shard.grad is None else shard.grad.to_dense()
+            grad = self.tensor(local, "gradient")
+            grad = grad.to_sparse(1) if sparse else grad
+        return Shard(self.new, value, grad, self.state(shard.state, shard.value))
+
+
+def is_elementwise(entry: Any, like: Tensor) -> bool:
+    """Whether an entry of optimizer state has one element per element of ``like``."""
+    return isinstance(entry, Tensor) and entry.dim() > 0 and entry.shape == like.shape
+
+
+@dataclass(frozen=True)
+class _Cut:
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class _Near:
+    """A tensor that lives on its parameter's device, whichever that is on each trainer."""
+
+    value: Tensor
+
+
+def _portable(entry: Any, like: Tensor) -> Any:
+    near = isinstance(entry, Tensor) and entry.device == like.device
+    return _Near(entry.cpu()) if near else entry

@@ -1,0 +1,71 @@
+"""Look up a sparse embedding on its servers, moving only the rows that the batch touches."""
+
+import inspect
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nbdist._torch import autograd
+from nbdist.job.served.route import ask
+from nbdist.job.served.tensor import ServedTensor
+
+_SIGNATURES = {one: inspect.signature(one) for one in (F.embedding, F.embedding_bag)}
+
+
+class _Rows(torch.autograd.Function):
+    """Some rows of a parameter. Their gradient reaches it as a sparse one."""
+
+    @staticmethod
+    def forward(ctx: Any, param: Tensor, rows: Tensor, ids: Tensor) -> Tensor:
+        ctx.ids, ctx.shape = ids, param.shape
+        return rows.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        grad = grad.coalesce()
+        where, values = ctx.ids[grad.indices()], grad.values()
+        whole = torch.sparse_coo_tensor(
+            where, values, ctx.shape, is_coalesced=True, check_invariants=False
+        )
+        return whole, None, None
+
+
+def look_up(served: ServedTensor, func: Any, args: Any, kwargs: Any) -> Any:
+    """``func`` on the touched rows alone, or NotImplemented where that would differ."""
+    if func not in _SIGNATURES:
+        return NotImplemented
+    given = _SIGNATURES[func].bind(*args, **kwargs).arguments
+    param, ids = served.slot.param, given["input"]
+    if (
+        given["weight"] is not param
+        or not given.get("sparse")
+        or given.get("max_norm") is not None
+        or given.get("scale_grad_by_freq")
+        or ids.dtype not in (torch.int32, torch.int64)
+        or ids.is_nested
+    ):
+        return NotImplemented
+    unique, inverse = torch.unique(ids.long(), return_inverse=True)
+    rows = _pull(served, unique.cpu()).to(served.device)
+    with autograd.unintercepted():
+        rows = _Rows.apply(param, rows, unique)
+    if (padding := given.get("padding_idx")) is not None:
+        found = (unique == padding % served.shape[0]).nonzero()
+        given["padding_idx"] = int(found) if len(found) else None
+    return func(**{**given, "input": inverse.to(ids.dtype), "weight": rows})
+
+
+def _pull(served: ServedTensor, ids: Tensor) -> Tensor:
+    """The rows of ``ids``, which are sorted. Every block is asked, to count its staleness."""
+    size = served.shape[0]
+    for end in ids[[0, -1]].tolist() if len(ids) else ():
+        if not 0 <= end < size:
+            raise IndexError(f"Index {end} is out of range: {served.slot.name} has {size} rows.")
+    starts = torch.searchsorted(ids, ids.new_tensor([block.start for block in served.blocks[1:]]))
+    requests = []
+    for part, own in zip(served.parts, ids.tensor_split(starts.tolist()), strict=True):
+        part.record("other", "forward", own.nbytes, outgoing=True)
+        requests.append((part, "rows", own - part.block.start))
+    return torch.cat([answer.result("parameter", "forward") for answer in ask(requests)])

@@ -1,0 +1,168 @@
+"""A trainer's view of a parameter whose gradient and optimizer are with its blocks."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nbdist import comm
+from nbdist.job.served import cutting
+from nbdist.job.served.route import Answer, Part, ask
+from nbdist.job.store import Slot
+from nbdist.ps import unit
+
+
+class ServedTensor:
+    """Scaling or clearing the gradient sends nothing: it sets a factor that later calls carry."""
+
+    def __init__(self, slot: Slot, parts: Sequence[Part], mode: str) -> None:
+        self.slot, self.parts, self.mode = slot, parts, mode
+        self.shape, self.device = torch.Size(slot.info.shape), slot.param.device
+        self.blocks = [part.block for part in parts]
+        self.coming: list[Answer] | None = None
+        """The pull that is under way."""
+        self.unchecked = False
+        """Whether an update may have failed since the last answer."""
+        self._factor: Tensor | float | None = None
+        self._unsent: Tensor | None = None
+        self._pushed = False
+        self._kept: Tensor | None = None
+
+    def cut(self, entry: Any) -> Iterator[tuple[Part, Any]]:
+        return zip(self.parts, cutting.cut(entry, self.shape, self.blocks), strict=True)
+
+    def fetch(self, operation: str, *args: Any, kind: str, phase: str) -> Any:
+        """Ask every block, and join the answers."""
+        answers = ask([(part, operation, *args) for part in self.parts])
+        return self._join(answers, kind, phase)
+
+    # Values
+
+    @property
+    def needs_pull(self) -> bool:
+        return self.coming is None and (self._kept is None or self.slot.param.requires_grad)
+
+    def read(self, phase: str) -> Tensor:
+        """Trainers keep a frozen tensor, instead of pulling it at each step."""
+        if self.needs_pull:
+            self.coming = ask([(part, "pull") for part in self.parts])
+        if self.coming is not None:
+            answers, self.coming = self.coming, None
+            self._kept = self._join(answers, "parameter", phase).to(self.device)
+            self.unchecked = False
+        assert self._kept is not None
+        return self._kept
+
+    def forget(self) -> None:
+        """The value may change."""
+        answers, self.coming, self._kept = self.coming, None, None
+        for part, _, _ in answers or ():
+            part.record("parameter", "forward", self.slot.info.block_bytes(part.block), False)
+
+    def write(self, value: Tensor, stamp: Any) -> None:
+        self.forget()
+        self._write("value", value, stamp, "parameter")
+
+    def read_state(self, phase: str) -> dict[str, Any]:
+        return self.fetch("state", kind="optimizer", phase=phase)
+
+    def write_state(self, state: dict[str, Any], stamp: Any) -> None:
+        self._write("state", state, stamp, "optimizer")
+
+    # Gradients
+
+    @property
+    def has_grad(self) -> bool:
+        return self._factor is not None or self._unsent is not None or self._pushed
+
+    def expect_grad(self) -> None:
+        """The blocks were made with a gradient."""
+        self._factor = 1.0
+
+    def add_grad(self, grad: Tensor, sync: bool) -> None:
+        self._unsent = unit.add(self._unsent, grad)
+        if sync:
+            self.flush_grad()
+
+    def flush_grad(self) -> None:
+        grad, self._unsent = self._unsent, None
+        if grad is not None:
+            self._pushed = True
+            for part, piece in self.cut(grad.coalesce() if grad.is_sparse else grad):
+                part.tell("push", piece, self._factor is None, kind="gradient", phase="backward")
+
+    def pushed_there(self) -> None:
+        """The module that runs beside the block has pushed a gradient for this trainer."""
+        self._pushed = True
+
+    def finish_grad(self, step: int) -> None:
+        factor = None if self._factor is None else float(self._factor)
+        for part in self.parts:
+            part.route.tell((part.key, "reduce", step, factor))
+        self._factor, self._pushed = 1.0, False
+
+    def read_grad(self, phase: str) -> Tensor:
+        grad = self.fetch("grad", float(self._factor or 0), kind="gradient", phase=phase)
+        if grad is None:
+            return torch.zeros(self.shape, dtype=self.slot.param.dtype, device=self.device)
+        return grad.to(self.device, copy=True)
+
+    def write_grad(self, grad: Tensor | None) -> None:
+        self._rescale_pushed(None)
+        self._factor, self._unsent, self._pushed = None if grad is None else 1.0, None, False
+        if grad is not None:
+            self._write("grad", grad, None, "gradient")
+
+    def scale_grad(self, factor: Tensor | float) -> None:
+        if isinstance(factor, Tensor):
+            factor = factor.detach().to(
+                torch.float64, copy=True
+            )  # read later, to not wait on a GPU
+        if self._factor is not None:
+            self._factor = 0.0 if type(factor) is float and not factor else self._factor * factor
+        if self._unsent is not None:
+            unit.scale(self._unsent, float(factor))
+        self._rescale_pushed(factor)
+
+    def norm(self, of_blocks: Sequence[float], order: float) -> float:
+        if not (factor := abs(float(self._factor or 0))):
+            return 0.0
+        if len(of_blocks) == 1:
+            return of_blocks[0] * factor
+        if any(map(math.isnan, of_blocks)):
+            return math.nan
+        norms = torch.tensor(of_blocks, dtype=torch.float64, device="cpu")
+        return torch.linalg.vector_norm(norms, order).item() * factor
+
+    def commit(self) -> float | None:
+        """The factor for this step's update, or None if there is no gradient to apply."""
+        if self._factor is None:
+            return None
+        factor, self._factor = float(self._factor), 1.0
+        if self._kept is not None:
+            # It may be the server's own memory: a graph that saved it must not be used any more.
+            torch.autograd.graph.increment_version(self._kept)
+        self.forget()
+        self.unchecked = True
+        return factor
+
+    def reset(self) -> None:
+        self._factor, self._unsent, self._pushed, self.unchecked = None, None, False, False
+        self.coming = self._kept = None
+
+    def _rescale_pushed(self, factor: Tensor | float | None) -> None:
+        for part in self.parts if self._pushed else ():
+            part.tell("rescale", None if factor is None else float(factor))
+
+    def _write(self, what: str, content: Any, stamp: Any, kind: str) -> None:
+        """It is sent from a copy, since the caller may go on changing its own."""
+        with comm.shield():
+            for part, piece in self.cut(unit.map_tensors(content, lambda t: t.detach().clone())):
+                part.tell("write", what, piece, stamp, kind=kind)
+                part.route.flush()
+        self.unchecked = True
+
+    def _join(self, answers: Sequence[Answer], kind: str, phase: str) -> Any:
+        return cutting.join([one.result(kind, phase) for one in answers], self.shape, self.blocks)
