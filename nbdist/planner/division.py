@@ -1,0 +1,60 @@
+"""How much of the work a trainer does along the model axes, beside doing its own batch alone."""
+
+from collections import Counter
+from collections.abc import Iterator
+from functools import lru_cache
+from math import prod
+from typing import Any, NamedTuple
+
+from nbdist.planner import shards
+
+
+class Division(NamedTuple):
+    """A share is 1 if the work is split evenly, and the model group's size if it is not split."""
+
+    flops: float = 1
+    activations: float = 1
+    collectives: tuple[Any, ...] = ()
+    """Those of rank 0, which holds the largest pieces."""
+    copied: frozenset[str] = frozenset()
+    """The parameters that are resharded for use, so that autograd saves a copy and not the tile."""
+    fetches: frozenset[tuple[str, str, int]] = frozenset()
+    """A parameter, a phase and which of its reads in that phase is some program's first."""
+
+
+@lru_cache(maxsize=4)
+def divide(completion: Any) -> Division:
+    mesh = completion.mesh
+    axes, copied = [axis for axis in mesh.model if mesh.sizes[axis] > 1], set()
+    whole = local = whole_flops = local_flops = 0
+    for op in completion.forward_ops():
+        whole_flops, local_flops = whole_flops + op.flops, local_flops + op.local_flops
+        for name, _, _, layout, _ in op.inputs:
+            if (
+                name in completion.layouts
+                and layout.spec != completion.layouts[name].only(axes).spec
+            ):
+                copied.add(name)
+        for _, shape, dtype, layout, per_trainer in op.outputs:
+            if per_trainer:
+                whole += prod(shape) * dtype.itemsize
+                local += shards.tile_elements(layout, shape, mesh) * dtype.itemsize
+    return Division(
+        local_flops / whole_flops if whole_flops else 1,
+        local * mesh.count(mesh.model) / whole if whole else 1,
+        tuple(completion.collectives(0)),
+        frozenset(copied),
+        frozenset(_fetches(completion)),
+    )
+
+
+def _fetches(completion: Any) -> Iterator[tuple[str, str, int]]:
+    reads: Counter[tuple[str, str]] = Counter()
+    for graph, outputs, recomputed in completion._trace.passes:
+        if outputs is None:
+            phase = "backward" if recomputed else "forward"
+            names = {one.value: one.name for one in graph.sources if one.name is not None}
+            operands = (value for node in graph.live for value in set(node.operands))
+            for name, count in Counter(names[v] for v in operands if v in names).items():
+                yield name, phase, reads[name, phase]
+                reads[name, phase] += count

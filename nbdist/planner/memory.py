@@ -1,0 +1,85 @@
+"""The bytes that each device holds during a step."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+
+from nbdist.plan import Device, Layout, ParamInfo, Served
+from nbdist.planner import shards
+from nbdist.planner.division import divide
+from nbdist.planner.step import Step
+from nbdist.ps.prediction import mode_of
+
+KINDS = ("parameter", "gradient", "optimizer")
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Each array ends in one entry for each of `KINDS`, as they stand between backward and step."""
+
+    trainers: np.ndarray
+    """On each trainer's own device."""
+    elsewhere: dict[Device, np.ndarray]
+    working: int
+    """An estimate of what a trainer needs besides: activations, buffers and gathered weights."""
+
+    @property
+    def peak(self) -> int:
+        """The estimated peak of the fullest device."""
+        trainer = int(self.trainers.sum(1).max()) + self.working
+        return max([trainer, *(int(held.sum()) for held in self.elsewhere.values())])
+
+
+def account(step: Step) -> Memory:
+    mesh, workers = step.mesh, step.workers
+    trainers = np.zeros((mesh.size, len(KINDS)), np.int64)
+    elsewhere: dict[Device, np.ndarray] = defaultdict(lambda: np.zeros(len(KINDS), np.int64))
+    elsewhere.update({device: elsewhere[device] for device in workers.server_devices})
+    alike: dict[tuple[Layout, tuple[int, ...]], list[ParamInfo]] = defaultdict(list)
+    for info, layout in step.on_mesh:
+        alike[layout, info.shape].append(info)
+    for (layout, shape), infos in alike.items():
+        per_element, fixed = np.sum([_rates(step, info) for info in infos], axis=0)
+        trainers += shards.elements(layout, shape, mesh)[:, None] * per_element + fixed
+    borrowed = 0
+    for info, placement in step.served:
+        if info.kind == "table":
+            continue
+        per_element, fixed = _rates(step, info, placement)
+        if mode_of(placement, step.plan) == "geo":
+            # A trainer trains a copy, and keeps the last value that it pulled.
+            trainers += info.numel * (per_element + np.array([info.itemsize, 0, 0])) + fixed
+            per_element, fixed = np.array([info.itemsize, 0, 0]), np.zeros(3, np.int64)
+        elif placement.module is None and info.name not in step.trace.lookups:
+            borrowed += info.nbytes * (info.name in step.read)
+        for block in placement.blocks:
+            device, rows = block.device, block.stop - block.start
+            own = not device.is_server and workers.devices[device.worker] == device
+            held = trainers[device.index] if own else elsewhere[device]
+            held += rows * prod(info.shape[1:]) * per_element + fixed
+            if info.kind == "sparse" and fixed[1]:  # the gradient's rows spread over the blocks
+                held[1] -= fixed[1] - fixed[1] * rows // info.rows
+    wholes = {name for name, _ in step.gathers.wholes}
+    borrowed += sum(info.nbytes for info in step.params if info.name in wholes)
+    working = _activations(step) + step.gathers.window + borrowed + sum(step.buffers.values())
+    return Memory(trainers, dict(elsewhere), working)
+
+
+def _rates(step: Step, info: ParamInfo, served: Served | None = None) -> np.ndarray:
+    """Bytes of each kind: for each element that is held, and once for each shard or block."""
+    state, gradient, sparse = step.state(info), info.itemsize * step.trains(info), 0
+    if served is not None and mode_of(served, step.plan) == "async":
+        gradient *= step.mesh.size  # one for each trainer, if all are about to step
+    if info.kind == "sparse" and gradient:
+        rows = min(info.rows, step.touched_rows(info) * step.mesh.size)
+        gradient, sparse = 0, rows * prod(info.shape[1:]) * info.itemsize
+    return np.array([[info.itemsize, gradient, state.per_element], [0, sparse, state.fixed]])
+
+
+def _activations(step: Step) -> int:
+    """Along model axes a trainer has the whole group's rows, of which it holds the pieces."""
+    if step.completion is None:
+        return step.trace.activations
+    return round(step.trace.activations * divide(step.completion).activations)

@@ -1,0 +1,51 @@
+"""The sizes of a tensor's shards on all trainers at once, quick enough for thousands of them."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from math import prod
+
+import numpy as np
+
+from nbdist.plan import Layout, Mesh, Split
+
+
+@lru_cache(maxsize=512)
+def groups(mesh: Mesh, axes: tuple[str, ...]) -> np.ndarray:
+    """One line for each set of ranks that differ only along ``axes``, in `Mesh.peers` order."""
+    order = [list(mesh.sizes).index(axis) for axis in axes]
+    ranks = np.arange(mesh.size).reshape(tuple(mesh.sizes.values()))
+    return np.moveaxis(ranks, order, range(-len(order), 0)).reshape(-1, mesh.count(axes))
+
+
+@lru_cache(maxsize=2048)
+def elements(layout: Layout, shape: tuple[int, ...], mesh: Mesh) -> np.ndarray:
+    """How many elements each rank holds."""
+    counts = np.ones(mesh.size, np.int64)
+    for split, size in zip(layout.dims, shape, strict=True):
+        counts *= _extents(split, size, mesh)
+    counts.flags.writeable = False
+    return counts
+
+
+@lru_cache(maxsize=2048)
+def _extents(split: Split, size: int, mesh: Mesh) -> np.ndarray:
+    lines = groups(mesh, split.axes)
+    extents = np.empty(mesh.size, np.int64)
+    extents[lines] = [
+        sum(stop - start for start, stop in split.ranges(size, mesh, rank))
+        for rank in lines[0].tolist()
+    ]
+    return extents
+
+
+@lru_cache(maxsize=2048)
+def cutting(layout: Layout, mesh: Mesh) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The data axes and the model axes that really cut ``layout``, in the mesh's order."""
+    axes = [axis for axis, size in mesh.axes if size > 1 and axis in layout.axes]
+    return tuple(a for a in axes if a in mesh.data), tuple(a for a in axes if a not in mesh.data)
+
+
+@lru_cache(maxsize=2048)
+def tile_elements(layout: Layout, shape: Sequence[int], mesh: Mesh) -> int:
+    """The size of what rank 0 computes with, by which a job fills its buckets."""
+    return prod(layout.only(mesh.model).local_shape(shape, mesh, 0))

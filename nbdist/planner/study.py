@@ -1,0 +1,228 @@
+"""A model without its values, ready to be explained under any number of plans."""
+
+import pickle
+import threading
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from nbdist import comm, spmd
+from nbdist.job import registry
+from nbdist.job.buffers import Buffers
+from nbdist.job.checks import check_placements
+from nbdist.job.parameter import Intercepted
+from nbdist.job.survey import Survey, Target, survey, target
+from nbdist.plan import ParamInfo, Plan, PlanError, Workers
+from nbdist.planner import copies, optimizer_state
+from nbdist.planner.explanation import Explanation
+from nbdist.planner.hardware import Hardware
+from nbdist.planner.rehearsal import Inputs, Loss, rehearse
+from nbdist.planner.step import Step
+from nbdist.planner.trace import Trace
+
+_tracing = threading.RLock()
+"""A trace sets modes that are global to the process, and widgets may call from other threads."""
+
+
+class _Absent(nn.Module):
+    """Stands for a model that could not be pickled."""
+
+
+class Study:
+    """It traces the model once, when that is first needed. It can be pickled."""
+
+    def __init__(
+        self,
+        found: Survey,
+        optimizer: Optimizer | None,
+        inputs: Inputs | None,
+        workers: Workers | None = None,
+        loss: Loss | None = None,
+    ) -> None:
+        self.workers, self._inputs, self._loss = workers, inputs, loss
+        self.states = optimizer_state.measure(optimizer, found.params, found.infos)
+        self.has_optimizer = optimizer is not None
+        named = Buffers(found.model).named()
+        self._buffers = {name: b.numel() * b.itemsize for name, b in named.items()}
+        pairs = list(zip(found.infos, found.params, strict=True))
+        unreadable = [p for _, p in pairs if isinstance(p, Intercepted) or p.is_meta]
+        self._values: Mapping[str, Tensor] = {} if unreadable else {i.name: p for i, p in pairs}
+        self._for_gpus = any(param.device.type != "cpu" for param in found.params)
+        self._found = replace(found, model=copies.skeleton(found.model), params=(), owners=())
+
+    @classmethod
+    def of(
+        cls,
+        model: nn.Module,
+        example: Any,
+        optimizer: Any = None,
+        workers: Workers | None = None,
+        loss: Loss | None = None,
+    ) -> "Study":
+        """The arguments are those of `nbdist.explain`."""
+        _check_model(model)
+        if isinstance(optimizer, type) and issubclass(optimizer, Optimizer):
+            optimizer = _stand_in(optimizer, model)
+        if not isinstance(optimizer, Optimizer | None):
+            raise TypeError(
+                "optimizer must be a torch.optim.Optimizer, its class or None, not a "
+                f"{type(optimizer).__name__}."
+            )
+        groups = optimizer.param_groups if optimizer else ()
+        if {id(p) for group in groups for p in group["params"]} - set(map(id, model.parameters())):
+            raise ValueError(
+                "The optimizer has parameters that are not in this model. Build it from "
+                "model.parameters()."
+            )
+        return cls(survey(model, optimizer), optimizer, _inputs_of(example), workers, loss)
+
+    @property
+    def params(self) -> tuple[ParamInfo, ...]:
+        return self._found.infos
+
+    @property
+    def modules(self) -> tuple[str, ...]:
+        return self._found.modules
+
+    @property
+    def model(self) -> nn.Module:
+        """A copy of the model, with its parameters on the meta device."""
+        if isinstance(self._found.model, _Absent):
+            raise PlanError(
+                "Model axes can't be completed here, since the model can't be copied to this "
+                "process. Call nbdist.explain on a trainer."
+            )
+        return self._found.model
+
+    @property
+    def can_split(self) -> bool:
+        """Whether there is all that completing a plan with model axes needs."""
+        return self._inputs is not None and not isinstance(self._found.model, _Absent)
+
+    @cached_property
+    def trace(self) -> Trace:
+        if self._inputs is None:
+            return Trace.assumed(self.params, "There is no example")
+        if isinstance(self._found.model, _Absent):
+            return Trace.assumed(self.params, "The model can't be copied to this process")
+        with _tracing:
+            return rehearse(self.model, self.params, self._inputs, self._loss, self._values)
+
+    @cached_property
+    def tracer(self) -> spmd.Tracer | None:
+        """None without an example."""
+        if self._inputs is None:
+            return None
+        args, kwargs, autocast = self._inputs
+        return spmd.Tracer(self.model, replace(spmd.abstract(args, kwargs), autocast=autocast))
+
+    def explain(
+        self, plan: Plan | None, workers: Workers | None = None, hardware: Any = None
+    ) -> Explanation:
+        """What ``plan`` would do on ``workers``. It raises `PlanError` where a job would."""
+        workers = self._known(workers)
+        step = self.step(self.complete(plan, workers), workers)
+        return Explanation(step, self.hardware(hardware, workers), self)
+
+    def autoplan(
+        self,
+        workers: Workers | None = None,
+        memory: int | str | None = None,
+        pins: Plan | None = None,
+        hardware: Any = None,
+    ) -> Plan:
+        """See `nbdist.autoplan`. The mesh of ``pins`` is kept only if a pin names its axes."""
+        from nbdist.planner.searching import run
+
+        if pins is not None and not any(
+            isinstance(pin, tuple) and set(pin) - {None} for pin in pins.place.values()
+        ):
+            pins = pins.replace(mesh=None, data=None)
+        return run(self, self._known(workers), memory, pins, hardware).plan
+
+    def complete(self, plan: Plan | None, workers: Workers) -> Target:
+        found = target(self._found, plan, workers, None)
+        mesh = found.resolved.mesh
+        if mesh.count(mesh.model) > 1 and self.tracer is not None:
+            with _tracing:
+                found = target(self._found, plan, workers, self.tracer.example, self.tracer)
+        check_placements(self._found, found)
+        return found
+
+    def step(self, found: Target, workers: Workers) -> Step:
+        return Step(self.params, self.states, self._buffers, self.trace, found, workers)
+
+    def hardware(self, given: Any, workers: Workers) -> Hardware:
+        """By default, a model that is on the CPU and has values is meant for CPUs."""
+        if given is not None:
+            return Hardware.named(given)
+        on_gpus = self._for_gpus or any(device != "cpu" for device in workers.trainers)
+        return Hardware.named("a100" if on_gpus else "cpu")
+
+    def _known(self, workers: Workers | None) -> Workers:
+        workers = workers or self.workers
+        if workers is None:
+            raise TypeError("This study has no workers of its own. Pass Workers.of(trainers, ps).")
+        return workers
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A model that can't travel is traced here, which is all that data axes need."""
+        state = {key: value for key, value in vars(self).items() if key != "tracer"}
+        state |= {"_values": {}, "_found": replace(self._found, model=_Absent())}
+        state |= {"_inputs": self._inputs and Inputs((), {}, None), "_loss": None}
+        try:
+            return state | {"_packed": copies.pickled((self.model, self._inputs, self._loss))}
+        except Exception:
+            return state | {"trace": self.trace}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        packed = state.pop("_packed", None)
+        vars(self).update(state)
+        try:
+            model, self._inputs, self._loss = pickle.loads(packed)
+        except Exception:  # such as a class that only the trainers can import
+            return
+        self._found = replace(self._found, model=model)
+
+
+def study_job(name: str) -> Study | None:
+    """On a worker: a study of the running job ``name``, from trainer0 alone."""
+    here, job = comm.world(), registry.find(name)
+    if here.rank != 0:
+        return None
+    example, inputs = job.forward.example, None
+    if example is not None:
+        with torch.random.fork_rng(devices=[]):
+            args, kwargs = example.build(torch.device("cpu"))
+        inputs = Inputs(args, kwargs, example.autocast)
+    return Study(survey(job.model, job.optimizer, job.reach), job.optimizer, inputs, here.workers)
+
+
+def _check_model(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, not a {type(model).__name__}.")
+    for name, param in model.named_parameters():
+        if nn.parameter.is_lazy(param):
+            raise ValueError(f"{name} has no shape yet. Run one batch through the model first.")
+
+
+def _stand_in(cls: type[Optimizer], model: nn.Module) -> Optimizer | None:
+    """An optimizer of that class and its default options."""
+    params = [param for param in model.parameters() if param.requires_grad]
+    return cls(params) if params else None  # type: ignore[call-arg]
+
+
+def _inputs_of(example: Any) -> Inputs | None:
+    if example is None:
+        return None
+    if isinstance(example, tuple | list):
+        args, kwargs = tuple(example), {}
+    else:
+        args, kwargs = ((), dict(example)) if hasattr(example, "keys") else ((example,), {})
+    casts = [torch.get_autocast_dtype(d) for d in ("cuda", "cpu") if torch.is_autocast_enabled(d)]
+    return Inputs(args, kwargs, casts[0] if casts else None)

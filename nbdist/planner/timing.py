@@ -1,0 +1,208 @@
+"""A small cost model: how long the busiest trainer takes over a step."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from math import ceil, log2
+
+from nbdist.job import buckets
+from nbdist.plan import Mesh
+from nbdist.planner import served, shards
+from nbdist.planner.division import Division, divide
+from nbdist.planner.hardware import Hardware
+from nbdist.planner.step import Step
+
+# What nbdist's own Python costs, in kernel launches.
+_PER_STEP = 20
+_PER_GRADIENT = 3
+_PER_INTERCEPTED_READ = 12
+_PER_INTERCEPTED_TENSOR = 15
+_PER_COMPILED_OP = 1.0
+
+
+@dataclass(frozen=True)
+class StepTime:
+    """Estimated seconds, which add up to ``total``.
+
+    ``communication`` is the part that compute does not hide, and ``hidden`` the rest.
+    """
+
+    compute: float
+    optimizer: float
+    communication: float
+    hidden: float
+    hardware: Hardware
+
+    @property
+    def total(self) -> float:
+        return self.compute + self.optimizer + self.communication
+
+    def __str__(self) -> str:
+        parts = (f"{name} {format_time(getattr(self, name))}" for name in _PARTS)
+        return f"{format_time(self.total)} on {self.hardware.name} hardware ({', '.join(parts)})"
+
+
+_PARTS = ("compute", "optimizer", "communication")
+
+
+def format_time(seconds: float) -> str:
+    return f"{seconds * 1e3:.3g} ms" if seconds < 0.9995 else f"{seconds:.3g} s"
+
+
+def estimate(step: Step, hardware: Hardware) -> StepTime:
+    links = _Links(step.mesh, hardware)
+    compute = _compute(step, hardware)
+    overlapping = _data_axes(step, links) + _servers(step, hardware)
+    hidden = hardware.overlap * min(compute, overlapping)
+    exposed = overlapping - hidden + _model_axes(step, links) + _meetings(step, links)
+    return StepTime(compute, _optimizer(step, hardware), exposed, hidden, hardware)
+
+
+def _kernels(hardware: Hardware, launches: float, seconds: float) -> float:
+    launching = launches * hardware.op_time
+    return launching + seconds - hardware.overlap * min(launching, seconds)
+
+
+def _compute(step: Step, hardware: Hardware) -> float:
+    """Forward and backward, and the copies into and out of buckets."""
+    mesh, work = step.mesh, step.trace.work
+    share = Division() if step.completion is None else divide(step.completion)
+    weights = tiles = 0
+    for info, layout in step.on_mesh:
+        passes = (info.name in step.read) * (2 + step.trains(info)) * (info.kind == "dense")
+        weights += passes * info.nbytes
+        tiles += passes * shards.tile_elements(layout, info.shape, mesh) * info.itemsize
+    touched = max(work.touched - weights, 0) * share.activations + min(tiles, work.touched)
+    launches = work.ops * (1 + _PER_COMPILED_OP * (step.completion is not None)) + _PER_STEP
+    for info, layout, scattered, summed in step.reductions():
+        if scattered or summed:
+            touched += 4 * shards.tile_elements(layout, info.shape, mesh) * info.itemsize
+            launches += _PER_GRADIENT
+    gathers = step.gathers
+    touched += sum(2 * gathers.sizes[bucket] * n for (bucket, _), n in gathers.fetches.items())
+    held_elsewhere = {info.name for bucket in gathers.buckets for info in bucket}
+    held_elsewhere |= {info.name for info, _ in step.served}
+    reads = sum(e.what == "read" and e.name in held_elsewhere for e in step.trace.events)
+    launches += reads * _PER_INTERCEPTED_READ + len(held_elsewhere) * _PER_INTERCEPTED_TENSOR
+    products = work.flops / hardware.flops + work.half_flops / hardware.half_flops
+    return _kernels(
+        hardware, launches, products * share.flops + touched / hardware.memory_bandwidth
+    )
+
+
+def _optimizer(step: Step, hardware: Hardware) -> float:
+    """The update of a trainer's own tensors, or of the busiest server's if that takes longer."""
+    launches: dict[str, float] = defaultdict(float)
+    touched: dict[str, float] = defaultdict(float)
+    for info in step.params:
+        if info.name not in step.states or not step.trains(info) or info.kind == "table":
+            continue
+        slots = step.state(info).per_element / info.itemsize
+        used = step.touched_rows(info) / max(info.rows, 1) if info.kind == "sparse" else 1
+        where = step.target.placements[info.name]
+        if blocks := getattr(where, "blocks", None):
+            geo = step.plan.ps_mode == "geo"
+            parts = [("trainer0" if geo else b.device.worker, info.block_bytes(b)) for b in blocks]
+        else:
+            parts = [("trainer0", shards.elements(where, info.shape, step.mesh)[0] * info.itemsize)]
+        for worker, size in parts:
+            # SGD reads two tensors and writes one; each slot of state adds kernels of its own.
+            launches[worker] += 1 + 3 * slots
+            touched[worker] += (3 + 8 * slots) * size * min(1, used * step.mesh.size)
+    rate = hardware.memory_bandwidth
+    return max((_kernels(hardware, launches[w], touched[w] / rate) for w in touched), default=0.0)
+
+
+class _Links:
+    """Ring collectives. A ring that leaves its host is as slow as the network."""
+
+    def __init__(self, mesh: Mesh, hardware: Hardware) -> None:
+        self.mesh, self.hardware = mesh, hardware
+
+    def along(self, axes: tuple[str, ...]) -> list[int]:
+        return shards.groups(self.mesh, axes)[0].tolist()
+
+    def ring(self, members: list[int], size: float, calls: float = 1, laps: int = 1) -> float:
+        """``size`` is the whole tensors' bytes. An all-reduce takes two laps."""
+        hardware, count = self.hardware, len(members)
+        if count == 1 or not calls:
+            return 0.0
+        hosts = len({rank // (hardware.host_size or self.mesh.size) for rank in members})
+        # The members on one host share out a ring's crossing between their network links.
+        crossing = hardware.network_bandwidth * count / hosts
+        bandwidth = hardware.bandwidth if hosts == 1 else min(hardware.bandwidth, crossing)
+        hops = (count - hosts) * hardware.latency + (hosts - 1) * hardware.network_latency
+        moving = size * (count - 1) / count / bandwidth
+        return calls * (hardware.call_time + laps * hops) + laps * moving
+
+    def meeting(self, members: list[int]) -> float:
+        return ceil(log2(len(members))) * self.hardware.latency
+
+
+def _data_axes(step: Step, links: _Links) -> float:
+    mesh, gathers, seconds = step.mesh, step.gathers, 0.0
+    everyone = links.along(tuple(mesh.sizes))
+    layouts = {info.name: layout for info, layout in step.on_mesh}
+    for (bucket, _), times in gathers.fetches.items():
+        axes = shards.cutting(layouts[gathers.buckets[bucket][0].name], mesh)[0]
+        once = links.ring(links.along(axes), gathers.sizes[bucket]) + links.meeting(everyone)
+        seconds += times * once
+    sizes: Counter[tuple[tuple[str, ...], tuple[str, ...]]] = Counter()
+    for info, layout, scattered, summed in step.reductions():
+        sizes[scattered, summed] += shards.tile_elements(layout, info.shape, mesh) * info.itemsize
+    for (scattered, summed), size in sizes.items():
+        if scattered:
+            calls = size / max(sum(gathers.sizes), 1) * len(gathers.sizes)
+        else:
+            calls = 1 + ceil(max(size - buckets.MIB, 0) / buckets.REPLICATED_BUCKET)
+        seconds += links.ring(links.along(scattered), size, calls)
+        seconds += links.ring(links.along(summed), size / mesh.count(scattered), calls, laps=2)
+    for info, _ in step.on_mesh:
+        if info.kind == "sparse" and step.trains(info):
+            size = mesh.size * step.touched_rows(info) * info.nbytes // max(info.rows, 1)
+            seconds += links.ring(everyone, size, calls=3)
+    return seconds
+
+
+def _model_axes(step: Step, links: _Links) -> float:
+    """These lie on the critical path."""
+    if step.completion is None:
+        return 0.0
+    seconds, group = 0.0, links.along(step.mesh.model)
+    for op, members, label in divide(step.completion).collectives:
+        size = sum(sum(one) if isinstance(one, tuple) else one for _, one in label.tensors)
+        if op == "send":  # one of an exchange with every peer
+            seconds += links.ring(list(members), 2 * size, calls=1 / (len(group) - 1))
+        else:
+            seconds += links.ring(list(members), size, laps=2 if op == "all_reduce" else 1)
+    own = sum(info.nbytes for info in step.own_gradients())
+    seconds += links.ring(group, own, ceil(own / buckets.REPLICATED_BUCKET), laps=2)
+    sizes = {info.name: info.nbytes for info in step.params}
+    for (name, _), times in step.gathers.wholes.items():
+        seconds += links.ring(group, sizes[name] * times, times)
+    return seconds + 3 * links.meeting(group)
+
+
+def _meetings(step: Step, links: _Links) -> float:
+    """The trainers agree on the end of backward and on the step, and trainer0 sends its buffers."""
+    everyone = links.along(tuple(step.mesh.sizes))
+    if not step.lockstep:
+        return 0.0
+    spread = sum(step.buffers.values()) / links.hardware.bandwidth * ceil(log2(len(everyone)))
+    return (2 + bool(step.buffers)) * links.meeting(everyone) + spread
+
+
+def _servers(step: Step, hardware: Hardware) -> float:
+    """A holder's link carries its exchanges with every trainer, and a trainer's all of its own."""
+    loads: Counter[str] = Counter()
+    messages = set()
+    for exchange in served.exchanges(step):
+        loads[exchange.holder.worker] += exchange.bytes
+        apart = exchange.tensor if exchange.estimated or exchange.kind == "activation" else ""
+        messages.add((exchange.holder.worker, exchange.phase, apart))
+    if not loads:
+        return 0.0
+    near = hardware.host_size is None or len(step.workers.names) <= hardware.host_size
+    bandwidth = hardware.bandwidth if near else hardware.network_bandwidth
+    latency = hardware.latency if near else hardware.network_latency
+    busiest = max(max(loads.values()) * step.mesh.size, loads.total())
+    return busiest / bandwidth + len(messages) * 2 * (hardware.call_time + latency)

@@ -1,0 +1,78 @@
+"""What one trainer's training step does, as plain data. It is the same under every plan."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from nbdist.plan import ParamInfo
+
+
+class Event(NamedTuple):
+    """Code reads a parameter's value, autograd saves it, or backward unpacks what was saved.
+
+    ``held`` names the parameters of which the model's own variables still hold a view, and
+    ``ticket`` pairs an unpack with its save.
+    """
+
+    what: Literal["read", "save", "unpack"]
+    name: str
+    phase: str
+    held: frozenset[str] = frozenset()
+    ticket: int = 0
+
+
+class Lookup(NamedTuple):
+    """One call of a sparse embedding or a dynamic table. ``ids`` are those that travel."""
+
+    ids: tuple[int, ...]
+    row_bytes: int
+    id_bytes: int = 8
+    distinct: bool = True
+
+
+class Work(NamedTuple):
+    """Kernels, their floating-point operations at full and half precision, and bytes touched."""
+
+    ops: float = 0
+    flops: float = 0
+    half_flops: float = 0
+    touched: float = 0
+
+
+class Call(NamedTuple):
+    """The bytes of a module's inputs and outputs in one call, and of their gradients."""
+
+    inputs: int
+    outputs: int
+    input_grads: int
+    output_grads: int
+
+
+@dataclass(frozen=True)
+class Trace:
+    """``doubt`` says why this was not taken from the model as it is, if so."""
+
+    events: tuple[Event, ...]
+    trained: frozenset[str]
+    """The parameters that get a gradient."""
+    lookups: dict[str, list[Lookup]] = field(default_factory=dict)
+    calls: dict[str, list[Call]] = field(default_factory=dict)
+    work: Work = field(default_factory=Work)
+    activations: int = 0
+    """The most bytes that forward and backward hold at once, beside the parameters' own."""
+    doubt: str | None = None
+
+    @classmethod
+    def assumed(cls, params: Sequence[ParamInfo], why: str) -> "Trace":
+        """A step that reads each parameter once, in order, and needs its matrices in backward."""
+        names = [info.name for info in params if info.kind != "table"]
+        saved = {info.name for info in params if len(info.shape) > 1 and info.kind == "dense"}
+        events, unpacks = [], []
+        for ticket, name in enumerate(names):
+            events.append(Event("read", name, "forward"))
+            if name in saved:
+                events.append(Event("save", name, "forward", ticket=ticket))
+                unpacks.append(Event("unpack", name, "backward", ticket=ticket))
+        trained = frozenset(info.name for info in params if info.requires_grad)
+        doubt = f"{why}, so each parameter is taken to be used once, and compute is left out."
+        return cls((*events, *reversed(unpacks)), trained, doubt=doubt)

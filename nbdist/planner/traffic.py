@@ -1,0 +1,157 @@
+"""Every transfer of a step, as the meter would record it."""
+
+from collections import Counter
+from collections.abc import Mapping
+from functools import lru_cache
+from math import prod
+
+import numpy as np
+
+from nbdist.job import transfers
+from nbdist.plan import Layout, Mesh, ParamInfo
+from nbdist.planner import served, shards
+from nbdist.planner.step import Step
+from nbdist.traffic import Label, Prediction, Traffic
+
+_ID_BYTES = 8
+
+
+def predict(step: Step, memory: Mapping[str, Mapping[str, int]]) -> Traffic:
+    ledger = _Ledger(step)
+    ledger.gathers()
+    ledger.model_axes()
+    ledger.gradients()
+    ledger.buffers()
+    ledger.servers()
+    return ledger.prediction.build(memory)
+
+
+class _Ledger:
+    def __init__(self, step: Step) -> None:
+        self._step, self._mesh = step, step.mesh
+        self._names = np.array([device.worker for device in step.workers.trainer_devices])
+        self._devices = np.array(step.workers.trainers)
+        self._everyone = tuple(step.mesh.sizes)
+        self.prediction = Prediction({name: d.device for name, d in step.workers.devices.items()})
+
+    def gathers(self) -> None:
+        step = self._step
+        placed = {info.name: (info, layout) for info, layout in step.on_mesh}
+        for (bucket, phase), times in step.gathers.fetches.items():
+            for info in step.gathers.buckets[bucket]:
+                layout = placed[info.name][1]
+                axes = shards.cutting(layout, self._mesh)[0]
+                self._by_shard("all_gather", axes, "parameter", phase, info, layout, times)
+        for (name, phase), times in step.gathers.wholes.items():
+            self._assemble(*placed[name], phase, times)
+
+    def model_axes(self) -> None:
+        """Every group along the model axes does the same, so only rank 0's is worked out."""
+        if self._step.completion is None:
+            return
+        lines = shards.groups(self._mesh, self._mesh.model)
+        positions = {rank: position for position, rank in enumerate(lines[0].tolist())}
+        calls = Counter(
+            one
+            for rank in positions
+            for one in self._step.completion.collectives(rank)
+            if one.op == "send" or one.members[0] == rank
+        )
+        for (op, members, label), times in calls.items():
+            groups = lines[:, [positions[rank] for rank in members]]
+            if op != "send":
+                self._collective(op, groups, label, times)
+                continue
+            for name, size in label.tensors:
+                self._direct(label, name, "send", groups[:, 0], groups[:, 1], size * times)
+
+    def gradients(self) -> None:
+        step, mesh = self._step, self._mesh
+        for info in step.own_gradients():
+            label = Label("gradient", "backward", ((info.name, info.nbytes),))
+            self._collective("all_reduce", shards.groups(mesh, mesh.model), label)
+        for info, layout, scattered, summed in step.reductions():
+            self._by_shard("reduce_scatter", scattered, "gradient", "backward", info, layout)
+            self._by_shard("all_reduce", summed, "gradient", "backward", info, layout)
+        for info, _ in step.on_mesh:
+            if info.kind == "sparse" and step.trains(info):
+                row = _ID_BYTES + prod(info.shape[1:]) * info.itemsize
+                size = (mesh.size - 1) * step.touched_rows(info) * row
+                ranks, label = np.arange(mesh.size), Label("gradient", "backward", ())
+                self._direct(label, info.name, "all_gather", np.roll(ranks, 1), ranks, size, True)
+
+    def buffers(self) -> None:
+        if self._step.lockstep and self._step.trace.trained:
+            label = Label("other", "backward", tuple(self._step.buffers.items()))
+            self._collective("broadcast", shards.groups(self._mesh, self._everyone), label)
+
+    def servers(self) -> None:
+        for phase, kind, tensor, op, holder, size, estimated in served.exchanges(self._step):
+            others = self._names != holder.worker
+            ends = (self._names[others].tolist(), self._devices[others].tolist())
+            there = (holder.worker, holder.device)
+            (src, src_device), (dst, dst_device) = (ends, there) if op == "push" else (there, ends)
+            self.prediction.record(
+                kind=kind, phase=phase, tensor=tensor, op=op, src=src, dst=dst,
+                src_device=src_device, dst_device=dst_device, bytes=size, estimated=estimated,
+            )  # fmt: skip
+
+    def _by_shard(
+        self,
+        op: str,
+        axes: tuple[str, ...],
+        kind: str,
+        phase: str,
+        info: ParamInfo,
+        layout: Layout,
+        times: int = 1,
+    ) -> None:
+        """A collective along ``axes`` in which each member has its own shard of a parameter."""
+        if not axes:
+            return
+        for groups, size in _alike_groups(self._mesh, axes, layout, info.shape, info.itemsize):
+            self._collective(op, groups, Label(kind, phase, ((info.name, size),)), times)
+
+    def _assemble(self, info: ParamInfo, layout: Layout, phase: str, times: int) -> None:
+        count = self._mesh.size
+        old = transfers.tiles_of(layout, info.shape, self._mesh)
+        moves = transfers.transfers(old, transfers.whole_on(range(count), info.shape, count))
+        rows = [(m.sender, m.receiver, m.elements) for m in moves if m.sender != m.receiver]
+        if rows:
+            src, dst, elements = np.array(rows).T
+            size = elements * info.itemsize * times
+            self._direct(Label("parameter", phase, ()), info.name, "send", src, dst, size)
+
+    def _collective(self, op: str, groups: np.ndarray, label: Label, times: int = 1) -> None:
+        if groups.shape[1] > 1 and label.tensors:
+            self.prediction.collective(op, groups.tolist(), label, times=times)
+
+    def _direct(
+        self,
+        label: Label,
+        tensor: str,
+        op: str,
+        src: np.ndarray,
+        dst: np.ndarray,
+        size: int | np.ndarray,
+        estimated: bool = False,
+    ) -> None:
+        self.prediction.record(
+            kind=label.kind, phase=label.phase, tensor=tensor, op=op,
+            src=self._names[src].tolist(), src_device=self._devices[src].tolist(),
+            dst=self._names[dst].tolist(), dst_device=self._devices[dst].tolist(),
+            bytes=size, estimated=estimated,
+        )  # fmt: skip
+
+
+@lru_cache(maxsize=256)
+def _alike_groups(
+    mesh: Mesh, axes: tuple[str, ...], layout: Layout, shape: tuple[int, ...], itemsize: int
+) -> list[tuple[np.ndarray, int | tuple[int, ...]]]:
+    """The groups along ``axes`` whose shards have the same sizes, each with those sizes."""
+    groups = shards.groups(mesh, axes)
+    sizes = (shards.elements(layout, shape, mesh) * itemsize)[groups]
+    alike: dict[tuple[int, ...], list[int]] = {}
+    for line, row in enumerate(sizes.tolist()):
+        alike.setdefault(tuple(row), []).append(line)
+    return [(groups[lines], row[0] if len(set(row)) == 1 else row) for row, lines in alike.items()]
