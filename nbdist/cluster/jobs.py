@@ -1,0 +1,80 @@
+"""What the notebook asks of the jobs that run on a cluster."""
+
+import os
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from nbdist.cluster.selectors import Selector
+
+if TYPE_CHECKING:
+    from nbdist.plan import JobInfo, Plan
+    from nbdist.traffic import Traffic
+
+Curve = tuple[list[int], list[float]]
+
+
+class JobRequests:
+    """The part of `Cluster` that knows about plans and traffic."""
+
+    if TYPE_CHECKING:
+
+        def ask(self, function: str, *args: Any, on: Selector = None) -> Any: ...
+        def at_boundary(self, function: str, *args: Any, timeout: float | None = 60) -> Any: ...
+
+    def jobs(self) -> list[str]:
+        """The names of the jobs that `nbdist.distribute` has made."""
+        return list(self.ask("nbdist.job:names", on=0)["trainer0"])
+
+    def job_info(self, job: str = "model") -> "JobInfo":
+        """A job's parameters, plan, placements and step, as trainer0 sees them now."""
+        return self.ask("nbdist.job:describe", job, on=0)["trainer0"]
+
+    def plan(self, job: str = "model") -> "Plan":
+        """The plan that is in force."""
+        return self.job_info(job).plan
+
+    def apply(self, plan: "Plan | None", job: str = "model", timeout: float | None = 60) -> None:
+        """Put a plan in force at the next step boundary, or at once if the trainers are idle.
+
+        A refused plan raises `PlanError`. If a trainer reaches no boundary within ``timeout``
+        seconds, this raises `TimeoutError`. Either way, nothing has changed.
+        """
+        self.at_boundary("nbdist.job:apply_plan", job, plan, timeout=timeout)
+
+    def save(
+        self,
+        folder: str | os.PathLike[str],
+        job: str = "model",
+        extra: Iterable[str] = (),
+        timeout: float | None = 600,
+    ) -> None:
+        """Save a checkpoint at the next step boundary, also during background training.
+
+        ``extra`` names variables of the trainers, such as a scheduler, to save with it.
+        """
+        path, names = os.path.abspath(folder), [extra] if isinstance(extra, str) else list(extra)
+        self.at_boundary("nbdist.job.checkpoint:begin", job, path, names, timeout=timeout)
+        self.at_boundary("nbdist.job.checkpoint:finish", job, timeout=timeout)
+
+    def logs(self, job: str = "model") -> dict[str, Curve]:
+        """What ``job.log`` has recorded: per metric, the steps and the trainers' mean values."""
+        samples: dict[str, dict[int, list[float]]] = {}
+        for curves in self.ask("nbdist.job:logs", job).values():
+            for metric, (steps, values) in curves.items():
+                by_step = samples.setdefault(metric, {})
+                for step, value in zip(steps, values, strict=True):
+                    by_step.setdefault(step, []).append(value)
+        return {
+            metric: (sorted(by_step), [sum(v) / len(v) for _, v in sorted(by_step.items())])
+            for metric, by_step in samples.items()
+        }
+
+    def traffic(self) -> "Traffic":
+        """The bytes that the workers have moved since they started, or since `reset_traffic`."""
+        from nbdist.traffic import Traffic
+
+        return Traffic.from_reports(self.ask("nbdist.comm.meter:report", on="*").values())
+
+    def reset_traffic(self) -> None:
+        """Start counting afresh."""
+        self.ask("nbdist.comm.meter:reset", on="*")

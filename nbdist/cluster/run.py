@@ -1,0 +1,150 @@
+"""A piece of work on the cluster, as its caller sees it."""
+
+import getpass
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from nbdist.cluster.hub import Hub, Reply
+from nbdist.cluster.output import Output
+from nbdist.cluster.screen import current_screen
+from nbdist.cluster.selectors import abbreviate
+
+
+class Run:
+    """A cell that runs, or has run, on some workers.
+
+    ``done`` turns true when it ends for any reason. ``error`` is then what `wait` raises, if
+    anything, and ``interrupted`` says whether it was stopped on request.
+    """
+
+    def __init__(
+        self, hub: Hub, workers: tuple[str, ...], title: str, background: bool = False
+    ) -> None:
+        self.workers, self.title, self.background = workers, title, background
+        self.done = False
+        self.error: BaseException | None = None
+        self.interrupted = False
+        self.value: Any = None
+        self.reported = False  # its error has been raised to somebody
+        self.state = "queued"  # then "running", and "stopping" after a failure
+        self.replies: dict[str, Reply] = {}
+        self.stop_requests = 0
+        self.waiters = 0
+        self.output = Output(workers, current_screen())
+        self._hub = hub
+
+    def __repr__(self) -> str:
+        ending = "failed" if self.error else "interrupted" if self.interrupted else "finished"
+        state = ending if self.done else self.state
+        return f"<Run of {self.title} on {abbreviate(self.workers)}: {state}>"
+
+    def wait(self, timeout: float | None = None) -> "Run":
+        """Wait for the end, and raise the run's `WorkerError` if it failed.
+
+        After ``timeout`` seconds this raises `TimeoutError`, and the run goes on. Meanwhile, the
+        workers' ``input()`` and debugger prompts are put to you, and the stop button stops the run.
+        """
+        self.waiters += 1
+        try:
+            self._attend(timeout)
+        except KeyboardInterrupt:
+            self.interrupt()
+            raise Interrupted from None
+        finally:
+            self.waiters -= 1
+        if self.error is not None:
+            self.reported = True
+            raise self.error.with_traceback(None)
+        return self
+
+    def interrupt(self) -> None:
+        """Stop the run, or take it out of the queue, and wait until it has ended."""
+        self.request_stop()
+        self._hub.wait(lambda: self.done)
+
+    def request_stop(self) -> None:
+        """`interrupt` without the wait."""
+        self.stop_requests += 1
+        self._hub.notify()
+
+    def start(self, work: Callable[[], Any], then: Callable[[], None]) -> None:
+        """Do ``work`` on a thread of its own, where the stop button can't tear it."""
+
+        def supervise() -> None:
+            error = None
+            try:
+                self.value = work()
+            except Stopped:
+                self.interrupted = True
+            except BaseException as raised:
+                error = raised
+            then()
+            self.end(error)
+
+        try:
+            threading.Thread(target=supervise, name="nbdist-run", daemon=True).start()
+        except KeyboardInterrupt:
+            self.request_stop()
+            raise
+
+    def end(self, error: BaseException | None, note: str = "") -> None:
+        """Let the waiters go. Only the first call counts."""
+        if self.done:
+            return
+        if self._hub.closing and error is not None:  # the workers were told to leave
+            error, self.interrupted = None, True
+        if self.background and error is not None:
+            note = f"{type(error).__name__}: {error}\n{note}".rstrip()
+        if note:
+            self.say(note)
+        self.error, self.done = error, True
+        self._hub.notify()
+
+    def say(self, text: str) -> None:
+        """Show a remark under the run's cell."""
+        self._hub.show(self.output, lambda: self.output.note(text))
+
+    def _attend(self, timeout: float | None) -> None:
+        deadline = None if timeout is None else time.monotonic() + timeout
+        prompts = self.output.prompts
+        while True:
+            left = None if deadline is None else max(0, deadline - time.monotonic())
+            if not self._hub.wait(lambda: self.done or prompts, left):
+                raise TimeoutError(f"{self.title} is still {self.state} after {timeout:g} s.")
+            if self.done:
+                return
+            worker = prompts[0][0]
+            while self._answer(worker):  # stay with one worker's debugger while it keeps asking
+                self._hub.wait(
+                    lambda: self.done or any(p[0] == worker for p in prompts),  # noqa: B023
+                    0.5 if prompts else 0,
+                )
+
+    def _answer(self, worker: str) -> bool:
+        found = next((p for p in list(self.output.prompts) if p[0] == worker), None)
+        if found is None or self.done:
+            return False
+        self.output.prompts.remove(found)
+        _, prompt, password = found
+        try:
+            text = (getpass.getpass if password else input)(f"[{worker}] {prompt}")
+        except (EOFError, OSError, NotImplementedError):  # nobody is there to answer
+            text = None
+        self._hub.request(worker, "control", "answer", text)
+        return True
+
+
+class Stopped(Exception):
+    """Ends a run's work when it was asked to stop."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """The stop button, without a traceback through nbdist's own frames."""
+
+    def _render_traceback_(self) -> list[str]:
+        return ["\x1b[31mKeyboardInterrupt\x1b[0m"]
+
+
+Interrupted.__name__ = "KeyboardInterrupt"  # the name under which front ends know it

@@ -1,0 +1,63 @@
+"""Where a run's output goes: under the notebook cell that started it, or to the terminal."""
+
+import sys
+from typing import Any
+
+
+def ipython() -> Any:
+    """The running IPython shell, or None. A script does not pay for importing IPython."""
+    module = sys.modules.get("IPython")
+    return module.get_ipython() if module else None
+
+
+class Screen:
+    """The standard streams, and IPython's display if there is one."""
+
+    def write(self, stream: str, text: str) -> None:
+        file = getattr(sys, stream)
+        file.write(text)
+        file.flush()
+
+    def display(self, kind: str, content: dict[str, Any]) -> None:
+        if kind == "clear_output":
+            return
+        if shell := ipython():
+            shell.display_pub.publish(content["data"], content.get("metadata"))
+        elif "text/plain" in content["data"]:
+            self.write("stdout", content["data"]["text/plain"] + "\n")
+
+
+class CellScreen(Screen):
+    """One notebook cell, however many others have run since."""
+
+    def __init__(self, shell: Any) -> None:
+        self._kernel = shell.kernel
+        self._parent = shell.get_parent()
+        self._count = cell_number(shell)
+        self._fresh = True
+
+    def write(self, stream: str, text: str) -> None:
+        self.display("stream", {"name": stream, "text": text})
+
+    def display(self, kind: str, content: dict[str, Any]) -> None:
+        if self._fresh:  # what the cell has printed by itself comes first
+            self._fresh = False
+            sys.stdout.flush()
+        if kind == "execute_result":
+            content = {**content, "execution_count": self._count}
+        self._kernel.session.send(
+            self._kernel.iopub_socket, kind, content, parent=self._parent, ident=kind.encode()
+        )
+
+
+def cell_number(shell: Any) -> int:
+    """The n of the running cell's ``In[n]``. IPython's versions count at different moments."""
+    return max(1, len(shell.history_manager.input_hist_raw) - 1)
+
+
+def current_screen() -> Screen:
+    shell = ipython()
+    # Under %%capture or redirect_stdout, the streams are not the kernel's.
+    if hasattr(shell, "kernel") and hasattr(sys.stdout, "pub_thread"):
+        return CellScreen(shell)
+    return Screen()

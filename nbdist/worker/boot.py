@@ -1,0 +1,156 @@
+"""A worker's life: join the other workers, report to the notebook, serve it, and exit."""
+
+import atexit
+import builtins
+import faulthandler
+import gc
+import getpass
+import json
+import os
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from nbdist.worker.messages import Settings, log_path
+
+if TYPE_CHECKING:
+    import torch.distributed as dist
+    import zmq
+
+_current: "Worker | None" = None
+
+
+def this_worker() -> "Worker":
+    """The worker that this process is."""
+    assert _current is not None, "This process is not an nbdist worker."
+    return _current
+
+
+class Worker:
+    """Ties the link, the task loop and the shell together.
+
+    Its standard output and error must already go to the files that `log_path` names.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        import zmq
+
+        from nbdist.worker import link, shell, streams, tasks
+
+        global _current
+        _current = self
+        self.settings = settings
+        self.link = link.Link(zmq.DEALER, self._receive, self._tick)
+        paths = {name: log_path(settings.folder, settings.name, name) for name in streams.STREAMS}
+        self.streams = streams.Streams(paths, self.link.send)
+        self.tasks = tasks.Tasks(self.link.send, self.streams)
+        self.shell = shell.create(self.streams.publish, settings.folder)
+        self._next_look = 0.0
+        self._posted = ThreadPoolExecutor(1, "nbdist-post")
+
+    @property
+    def socket(self) -> "zmq.Socket[bytes]":
+        """The link's socket, for options that must be set before `serve`."""
+        return self.link.socket
+
+    def join(self, store: "dist.Store", **network: Any) -> None:
+        """Meet the other workers through ``store``. ``network`` goes to `nbdist.comm.start`."""
+        import torch
+
+        import nbdist.job  # its recovery hook must run on every trainer, with or without a job
+        from nbdist import comm, ps
+        from nbdist.plan import Workers
+        from nbdist.worker import spawning
+
+        settings = self.settings
+        workers = Workers(tuple(settings.trainers), tuple(settings.servers), settings.gpu_count)
+        device = torch.device(workers.devices[settings.name].device)
+        if device.type == "cuda" and settings.gpus is not None:
+            device = torch.device("cuda", settings.gpus.index(device.index))
+        world = comm.start(
+            settings.name, workers, store, device, private_dir=settings.folder,
+            epoch=settings.epoch, secret=settings.secret.encode(), gpus=settings.gpus, **network,
+        )  # fmt: skip
+        ps.start_server()
+        comm.boundary.watch(self.tasks.at_boundary)
+        spawning.install(settings.folder)
+        self.shell.user_ns.update(
+            torch=torch, dist=torch.distributed, nbdist=nbdist, rank=world.rank,
+            world_size=len(settings.trainers), device=device, worker_name=settings.name,
+        )  # fmt: skip
+
+    def serve(self) -> None:
+        """Take requests until the notebook says to leave."""
+        import pdb
+
+        from nbdist.worker.introspection import set_trace
+
+        builtins.input = self.tasks.prompt
+        getpass.getpass = lambda prompt="Password: ", stream=None: self.tasks.prompt(prompt, True)
+        sys.breakpointhook = pdb.set_trace = set_trace
+        self.socket.connect(self.settings.endpoint)
+        self.link.send(("ready", self.settings.name, os.getpid(), self.streams.skip()))
+        self.link.start()
+        self.tasks.serve()
+
+    def _receive(self, message: tuple[Any, ...], sender: bytes | None) -> None:
+        from nbdist.worker.tasks import Task, resolve
+
+        kind, id, function, args = message
+        if kind == "task":
+            self.tasks.submit(Task(id, function, args))
+        elif kind == "control":
+            self._answer(id, lambda: getattr(self.tasks, function)(*args))
+        elif kind == "post":
+            self._posted.submit(self._answer, id, lambda: resolve(function)(*args))
+        else:
+            work = (id, lambda: resolve(function)(*args))
+            threading.Thread(target=self._answer, args=work, name="nbdist-ask", daemon=True).start()
+
+    def _answer(self, id: int, work: Any) -> None:
+        from nbdist.worker import failures, tasks
+
+        try:
+            value, failure = work(), None
+        except BaseException as error:
+            value, failure = None, failures.describe(error)
+        tasks.reply(self.link.send, id, value, failure)
+
+    def _tick(self) -> float:
+        if time.monotonic() >= self._next_look:
+            self.streams.forward()
+            self.tasks.nudge()
+            self._next_look = time.monotonic() + 0.05
+        return 0.1 if self.tasks.busy else 0.5
+
+
+def main(settings_file: str) -> None:
+    """Be the worker that ``settings_file`` describes."""
+    faulthandler.enable()
+    gc.disable()  # imports make no garbage, and collecting during them takes a sixth of their time
+    import torch.distributed as dist
+
+    settings = Settings(**json.loads(Path(settings_file).read_text()))
+    worker = Worker(settings)
+    if settings.store is None:
+        worker.join(dist.FileStore(f"{settings.folder}/store"))
+    else:
+        from nbdist.worker import remote
+
+        store = remote.connect(settings, worker.socket)
+        worker.join(store, address=settings.address, host=settings.host)
+    gc.freeze()
+    gc.enable()
+    worker.serve()
+    leave()
+
+
+def leave() -> None:
+    """Exit. Users' files are flushed, but no thread or half-open connection can hold this up."""
+    atexit._run_exitfuncs()
+    this_worker().shell.user_ns.clear()
+    gc.collect()
+    os._exit(0)

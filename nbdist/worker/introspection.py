@@ -1,0 +1,80 @@
+"""Looking into a worker: its status, completions, the debugger and widgets."""
+
+import linecache
+import os
+import sys
+import threading
+from types import TracebackType
+from typing import Any
+
+import comm as jupyter_comm
+import psutil
+import torch
+from IPython.core.debugger import InterruptiblePdb
+
+from nbdist import comm
+from nbdist.worker.boot import this_worker
+
+
+def status() -> dict[str, Any]:
+    """Memory, and what the main thread is doing."""
+    tasks, device = this_worker().tasks, comm.world().device
+    on_gpu = device.type == "cuda" and torch.cuda.is_initialized()
+    return {
+        "memory": psutil.Process().memory_info().rss,
+        "gpu_memory": torch.cuda.memory_reserved(device) if on_gpu else None,
+        "waits": "waits for input" if tasks.prompting else str(comm.wait_state()),
+        "line": _current_line() if tasks.busy else "",
+    }
+
+
+def _current_line() -> str:
+    """The innermost line that comes from a cell; failing that, the innermost of all."""
+    innermost = frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    while frame is not None and not _is_cell(frame.f_code.co_filename):
+        frame = frame.f_back
+    if (found := frame or innermost) is None:
+        return ""
+    path, number = found.f_code.co_filename, found.f_lineno or 0
+    where = f"line {number}" if frame else f"{os.path.basename(path)}, line {number}"
+    return f"{where}: {linecache.getline(path, number).strip()}"
+
+
+def _is_cell(path: str) -> bool:
+    entry = linecache.cache.get(path, ())
+    return len(entry) == 4 and entry[1] is None and not path.startswith("<eval_with_key")
+
+
+def complete(line: str, cursor: int) -> tuple[str, list[str]]:
+    text, matches = this_worker().shell.complete("", line, cursor)
+    return text, list(matches)
+
+
+def _debugger() -> Any:
+    debugger: Any = InterruptiblePdb()
+    debugger.nosigint = True  # or, after `continue`, the stop button would reopen it
+    return debugger
+
+
+def set_trace(*_: object, **__: object) -> None:
+    """What ``breakpoint()`` calls."""
+    _debugger().set_trace(sys._getframe(1))
+
+
+def post_mortem() -> None:
+    error = this_worker().tasks.last_error
+    if error is None or (whole := error.__traceback__) is None:
+        print("This worker has no failed cell to debug.")
+        return
+    from_cell: TracebackType | None = whole
+    while from_cell and not _is_cell(from_cell.tb_frame.f_code.co_filename):
+        from_cell = from_cell.tb_next
+    traceback, debugger = from_cell or whole, _debugger()
+    debugger.reset()
+    debugger.botframe = traceback.tb_frame
+    debugger.interaction(None, traceback)
+
+
+def to_widget(message: dict[str, Any]) -> None:
+    """Deliver what the browser has sent to a widget."""
+    jupyter_comm.get_comm_manager().comm_msg(None, "", message)  # type: ignore[arg-type]
