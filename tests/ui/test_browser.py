@@ -1,0 +1,218 @@
+"""The widgets in real JupyterLab and Notebook 7, while a job trains.
+
+The tests share one notebook and one run. Each starts from the plain plan, and ends by checking
+that every loss so far is that of a run without edits.
+"""
+
+import json
+
+import pytest
+from playwright.sync_api import expect
+
+import nbdist
+from nbdist import Plan
+from tests.ui.lab import Lab, clipped, drag, row, until
+from tests.ui.training import ODD_NAME
+
+pytestmark = pytest.mark.timeout(400)
+
+CELLS = [
+    "%load_ext nbdist\n%dist_init -n 2 --ps 1 --device cpu\nimport nbdist\nc = nbdist.current()",
+    "%%distributed --background\nfrom tests.ui import training\n"
+    "training.start()\ntraining.train(10**6, pause=0.15)",
+    "editor = nbdist.PlacementEditor()\neditor",
+    "view = nbdist.TrafficView()\nview",
+    "import os, time\nwhile not os.path.exists('go'):\n    time.sleep(0.1)",
+]
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    with Lab(tmp_path_factory.mktemp("lab"), CELLS) as lab:
+        for index in range(4):
+            lab.run_cell(index)
+        yield lab
+
+
+@pytest.fixture
+def editor(lab):
+    lab.run("editor.immediate = False; editor.load(nbdist.Plan()); editor.apply()")
+    widget = lab.page.locator(".nb-editor")
+    expect(widget.locator(".nb-summary")).to_contain_text("This plan")
+    yield widget
+    assert not [error for error in lab.errors if "blob:" in error]
+
+
+def in_force(lab):
+    return Plan.from_json(lab.value("c.plan().to_json()"))
+
+
+def held(lab):
+    """The bytes of parameters that each worker really holds."""
+    return lab.value("{d.split('/')[0]: m['parameter'] for d, m in c.traffic().memory.items()}")
+
+
+def apply(editor, button="Apply"):
+    editor.get_by_role("button", name=button, exact=True).click()
+    expect(editor.locator(".nb-summary")).to_contain_text("This plan")
+    expect(editor.locator(".nb-status")).to_contain_text("in force since step")
+
+
+def placement(editor, name):
+    return row(editor, name).get_by_role("combobox")
+
+
+def assert_losses_are_unedited(lab):
+    until(lambda: lab.value("c.job_info().step > c.job_info().since_step + 2"), "more steps")
+    setup = "from tests.ui.training import unedited_losses; seen = c.logs()['loss'][1][:-1]"
+    seen, expected = lab.run(setup, "(seen, unedited_losses(len(seen)))")
+    assert seen == pytest.approx(expected, abs=1e-9)
+
+
+def test_drag_a_tensor_to_a_server_apply_and_undo(lab, editor):
+    server = editor.locator('[data-drop="ps0/cpu"]')
+    drag(lab.page, row(editor, "fc1.weight").locator(".nb-label"), server)
+    expect(placement(editor, "fc1.weight")).to_have_class("nb-pinned")
+    expect(server).to_contain_text("[0:16, 0:8]")
+    expect(editor.locator(".nb-summary")).to_contain_text("The move itself")
+    assert in_force(lab) == Plan() and not held(lab).get("ps0")
+
+    apply(editor)
+    assert in_force(lab) == Plan(place={"fc1.weight": "ps0/cpu"})
+    assert held(lab)["ps0"] == 16 * 8 * 8
+    assert_losses_are_unedited(lab)
+
+    editor.get_by_role("button", name="Undo").click()
+    until(lambda: in_force(lab) == Plan(), "the undo")
+    until(lambda: not held(lab).get("ps0"), "the server to let go")
+    assert_losses_are_unedited(lab)
+
+
+def test_change_the_mesh_and_see_a_pins_partners_inferred(lab, editor):
+    editor.get_by_role("button", name="Add axis").click()
+    expect(editor.get_by_label("Size of axis dp")).to_have_value("1")
+    placement(editor, "fc1.weight").select_option("rows over tp")
+    partner = placement(editor, "fc2.weight")
+    expect(partner.locator("option").first).to_have_text("(None, tp)")
+    expect(partner).to_have_class("nb-inferred")
+    row(editor, "fc2.weight").locator(".nb-label").click()
+    expect(editor.locator(".nb-why")).to_contain_text("fc1.weight")
+    expect(editor.locator(".nb-tile b")).to_have_text(["trainer0", "trainer1"])
+
+    apply(editor)
+    assert in_force(lab) == Plan({"dp": 1, "tp": 2}, place={"fc1.weight": ("tp", None)})
+    assert lab.value("c.gather('training.job.placements')['trainer1']['fc2.weight']") == (
+        None,
+        "tp",
+    )
+    assert_losses_are_unedited(lab)
+
+
+def test_an_invalid_edit_is_explained_and_cannot_be_applied(lab, editor):
+    row(editor, "fc1.weight").locator(".nb-label").click()
+    expect(editor.locator(".nb-title")).to_have_text("fc1.weight")
+    editor.get_by_label("Pin", exact=True).fill("(dp,)")
+    lab.page.keyboard.press("Enter")
+    expect(editor.locator('[data-id="fc1.weight"] + .nb-error')).to_contain_text("has 2 dims")
+    expect(editor.get_by_role("button", name="Apply")).to_be_disabled()
+    editor.get_by_role("button", name="Discard").click()
+    editor.get_by_label("Size of axis dp").fill("3")
+    lab.page.keyboard.press("Enter")
+    expect(editor.locator(".nb-toolbar + .nb-error")).to_contain_text("needs 3 trainers")
+    assert in_force(lab) == Plan()
+
+
+def test_by_keyboard_with_each_edit_applied_at_once(lab, editor):
+    editor.get_by_label("Apply each edit").press("Space")
+    editor.get_by_label("Search names").fill("blocks weight")
+    expect(editor.locator(".nb-row:not(.nb-head, .nb-module)")).to_have_count(1)
+    editor.locator('.nb-row[tabindex="0"]').press("End")
+    expect(editor.locator(".nb-title")).to_have_text("blocks.[0-2].fc.weight")
+    editor.locator('[data-drop="ps0/cpu"]').press("Enter")
+    until(lambda: in_force(lab) == Plan(place={"blocks.*.fc.weight": "ps0"}), "the edit")
+    assert held(lab)["ps0"] == 3 * 8 * 8 * 8
+    row(editor, "blocks.[0-2].fc.weight").press("Delete")
+    until(lambda: in_force(lab) == Plan(), "the unpinning")
+    editor.get_by_label("Search names").fill("")
+    assert_losses_are_unedited(lab)
+
+
+def test_code_and_files(lab, editor):
+    plan = Plan(place={ODD_NAME: "ps0", "fc2.*": ("dp", None)})
+    file = {"name": "p.json", "mimeType": "text/plain", "buffer": plan.to_json().encode("utf-16")}
+    editor.locator('input[type="file"]').set_input_files(file)
+    expect(placement(editor, ODD_NAME)).to_have_class("nb-pinned")
+    expect(row(editor, ODD_NAME).locator(".nb-label")).to_have_text(ODD_NAME)
+    editor.get_by_role("button", name="Plan: 2 entries").click()
+    editor.get_by_label("Name or glob").fill("blocks.*.bias")
+    editor.get_by_label("Its placement").fill("ps")
+    lab.page.keyboard.press("Enter")
+    editor.get_by_role("button", name="Plan: 3 entries").click()
+    plan = plan.pin("blocks.*.bias", "ps")
+    editor.get_by_role("button", name="Copy as code").click()
+    assert (
+        eval(
+            until(lambda: lab.page.evaluate("navigator.clipboard.readText()"), "the copy"),
+            {"nbdist": nbdist},
+        )
+        == plan
+    )
+    with lab.page.expect_download() as download:
+        editor.get_by_role("button", name="Save JSON").click()
+    assert Plan.load(download.value.path()) == plan
+
+
+def test_a_foreground_cell_gets_a_pointer_to_background(lab, editor):
+    lab.run_cell(4, wait=False)
+    try:
+        placement(editor, "fc2.bias").select_option("ps0/cpu")
+        expect(editor.locator(".nb-held")).to_contain_text("--background")
+    finally:
+        (lab.folder / "work" / "go").touch()
+    expect(placement(editor, "fc2.bias")).to_have_class("nb-pinned")
+    expect(editor.locator(".nb-held")).to_have_count(0)
+
+
+def test_the_traffic_view_is_live_and_filters(lab, editor):
+    lab.run("editor.place('fc2.bias', 'ps0'); editor.apply()")
+    view = lab.page.locator(".nb-traffic-view")
+    expect(view.locator(".nb-scope")).not_to_have_text(view.locator(".nb-scope").inner_text())
+    expect(view.get_by_role("region", name="loss").locator(".nb-mark").first).to_be_attached()
+    view.get_by_label("Kind").select_option("parameter")
+    expect(view.locator(".nb-legend")).to_have_text("parameter")
+    view.get_by_label("Kind").select_option("")
+    for width in 900, 1400:
+        lab.page.set_viewport_size({"width": width, "height": 1300})
+        until(lambda: not clipped(view) + clipped(editor), f"nothing to be clipped at {width} px")
+
+
+def test_a_reload_keeps_the_draft_and_the_saved_notebook_has_pictures(lab, editor):
+    placement(editor, "fc2.weight").select_option("rows over dp")
+    expect(placement(editor, "fc2.weight")).to_have_class("nb-pinned")
+    for cell in 2, 3:
+        assert any("image/png" in output["data"] for output in lab.saved_outputs(cell))
+    lab.page.reload()
+    lab.wait_for_kernel()
+    expect(placement(editor, "fc2.weight")).to_have_class("nb-pinned")
+    expect(lab.page.locator(".nb-traffic-view .nb-curve").first).to_be_attached()
+    apply(editor)
+    assert in_force(lab) == Plan(place={"fc2.weight": ("dp", None)})
+    assert_losses_are_unedited(lab)
+
+
+def test_notebook_7(lab, editor):
+    lab.saved_outputs(2)
+    lab.open("notebooks")
+    placement(editor, "fc1.bias").select_option("ps0/cpu")
+    apply(editor)
+    assert held(lab)["ps0"] == 16 * 8
+
+
+def test_a_dead_worker_and_a_stopped_cluster_are_reported(lab, editor):
+    lab.run("import os; os.kill(c.pids['ps0'], 9)")
+    for widget in editor, lab.page.locator(".nb-traffic-view"):
+        expect(widget.locator(".nb-error")).to_contain_text("ps0")
+    lab.run("%dist_shutdown")
+    expect(editor.locator(".nb-error")).to_contain_text("No cluster is running")
+    remote = [url for url in lab.requests if not url.removeprefix("blob:").startswith(lab.url)]
+    assert not remote, json.dumps(remote)
