@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from nbdist import comm
-from nbdist.job import checks, materialise, meeting, registry
+from nbdist.job import checks, completing, materialise, meeting, registry
 from nbdist.job.forward import Forward
 from nbdist.job.job import Job
 from nbdist.job.survey import Survey, Target, outline, survey, target
@@ -38,8 +38,8 @@ def distribute(
     first = target(found, plan, comm.world().workers, None)
     uid = _agree(name, found, first)
     if traced is not None:
-        traced = meeting.everyone().share_object(traced, "choosing an example")[0]
-        first = target(found, plan, comm.world().workers, traced)
+        traced = completing.choose_example(traced)
+        first = completing.complete(found, plan, traced)
     materialise.check(model)
     checks.check(found, optimizer, first)
     ended = _make_room(name, found, optimizer)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from nbdist import comm
-from nbdist.job import checks, meeting, moves, parameter
+from nbdist.job import checks, completing, meeting, moves, parameter
 from nbdist.job.agreement import Agreement
 from nbdist.job.backward import Backward
 from nbdist.job.buffers import Buffers
@@ -91,15 +91,12 @@ class Job:
                 "The model's parameters have changed since nbdist.distribute(). Call that again."
             )
         moves.quiesce(self)
-        example = self.forward.example
         new = target(found, plan, comm.world().workers, None)
         digest = zlib.crc32(new.resolved.plan.to_json().encode())
         if len(set(meeting.together(f"job.apply() of job {self.name!r}", digest))) > 1:
             raise PlanError("The trainers were given different plans. Give each the same one.")
         if new.resolved.mesh.count(new.resolved.mesh.model) > 1:
-            examples = meeting.everyone().share_object(example, "choosing an example")
-            example = next((other for other in examples if other is not None), None)
-            new = target(found, plan, comm.world().workers, example)
+            new = completing.complete(found, plan, completing.choose_example(self.forward.example))
         checks.check(found, self.optimizer, new)
         self.place(found, new)
 

@@ -110,6 +110,18 @@ class Completion:
             if (note := _note(one.arriving, one.choice.needs))
         ]
 
+    @property
+    def verdict(self) -> tuple[dict[str, Layout], dict[str, str]]:
+        """The layouts and their reasons, as plain data for `following`."""
+        return self.layouts, self._reasons
+
+    def following(self, verdict: tuple[dict[str, Layout], dict[str, str]]) -> "Completion":
+        """This trace under the layouts that another trainer has inferred."""
+        layouts, reasons = verdict
+        if layouts == self.layouts:
+            return self
+        return replace(self, layouts=layouts, _reasons=reasons, _programs={})
+
     def why(self, name: str) -> str:
         """How a parameter came by its layout."""
         if name not in self._aliases:
