@@ -14,6 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.flop_counter import flop_registry
 
+from nbdist._torch import HOOK_TABLES
+
 __all__ = ["tree_leaves", "tree_map"]
 
 NEEDS_VALUES = (
@@ -21,7 +23,6 @@ NEEDS_VALUES = (
     fake_tensor.DynamicOutputShapeException,
     fake_tensor.UnsupportedOperatorException,
 )
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _VIEWS = frozenset(
     [getattr(torch.ops.aten, name).default for name in ("detach", "t", "view", "_unsafe_view")]
     + [torch.ops.aten.transpose.int, torch.ops.aten.slice.Tensor, torch.ops.aten.expand.default]
@@ -63,7 +64,7 @@ def storage_id(tensor: Tensor) -> int:
 def keep_hooks(module: nn.Module, wanted: Callable[[Any], bool]) -> None:
     """Give ``module`` hook tables of its own, and undo whatever has replaced its call."""
     state = vars(module)
-    for table in _HOOKS:
+    for table in HOOK_TABLES:
         state[table] = type(state[table])((k, h) for k, h in state[table].items() if wanted(h))
     for table in ("_state_dict_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks"):
         state[table] = type(state[table])()

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+from nbdist._torch import HOOK_TABLES
 
 
 def keeps_graph() -> bool:
@@ -24,7 +24,7 @@ def count_gradient_hooks(param: Tensor) -> int:
 
 def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
     """The ordered dicts of the module's own forward and backward hooks, by their ids."""
-    return [vars(module)[name] for name in _HOOKS]
+    return [vars(module)[name] for name in HOOK_TABLES]
 
 
 def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:

@@ -3,24 +3,20 @@
 import copy
 import logging
 import sys
-import threading
-import warnings
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
 from types import FrameType
-from typing import Any, Protocol
+from typing import Any
 
 import torch
-import torch.utils.checkpoint as checkpointing
 from torch import Tensor, nn
-from torch.autograd.function import _SingleLevelFunction
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
-__all__ = ["tree_leaves", "tree_map"]
+from nbdist._torch import HOOK_TABLES
 
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+__all__ = ["tree_leaves", "tree_map"]
 
 _CALL = nn.Module._call_impl.__code__
 
@@ -146,7 +142,7 @@ def understudy(
         if isinstance(value, nn.Module):
             twin = copies[id(value)] = object.__new__(type(value))
             state = {key: clone(item) for key, item in vars(value).items()}
-            state |= {key: type(state[key])() for key in _HOOKS if not hooks}
+            state |= {key: type(state[key])() for key in HOOK_TABLES if not hooks}
             vars(twin).update(state, _compiled_call_impl=None)
             return twin
         if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
@@ -176,77 +172,3 @@ def uncompiled() -> AbstractContextManager[Any]:
     if "torch._dynamo" not in sys.modules:
         return nullcontext()
     return torch.compiler.set_stance("force_eager")  # type: ignore[no-any-return]
-
-
-class Listener(Protocol):
-    """Takes over the calls that a `TorchFunctionMode` never sees."""
-
-    def function(self, cls: type, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
-
-    def checkpoint(
-        self, start: Callable[[Any], Generator[Any, Any, Any]], function: Any
-    ) -> Generator[Any, Any, Any]: ...
-
-
-_local = threading.local()
-_patch_lock = threading.Lock()
-_patches = 0
-_checkpoint_steps = checkpointing._checkpoint_without_reentrant_generator
-_BYPASSED = not isinstance(vars(torch.autograd.Function)["apply"], classmethod)
-"""From torch 2.14, Functions and checkpoints no longer pass through what `listening` patches."""
-_script_call = torch.jit.ScriptFunction.__call__
-
-
-def listener() -> Any:
-    """Whoever is `listening` on this thread, or None."""
-    return getattr(_local, "listener", None)
-
-
-def _call_script(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    call: Any = partial(_script_call, function)
-    if (current := listener()) is None:
-        return call(*args, **kwargs)
-    return current.function(torch.jit.ScriptFunction, call, args, kwargs)
-
-
-def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-    apply = super(_SingleLevelFunction, cls).apply  # type: ignore[misc]
-    if (current := listener()) is None:
-        return apply(*args, **kwargs)
-    return current.function(cls, apply, args, kwargs)
-
-
-def _checkpoint(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if (current := listener()) is None:
-        return _checkpoint_steps(function, *args, **kwargs)
-    return current.checkpoint(lambda again: _checkpoint_steps(again, *args, **kwargs), function)
-
-
-@contextmanager
-def listening(new: Listener) -> Iterator[None]:
-    """Hand this thread's custom autograd Functions, script functions and checkpoints to ``new``."""
-    global _patches
-    if _BYPASSED:
-        warnings.warn(
-            f"On torch {torch.__version__}, custom autograd Functions, backward hooks and "
-            "activation checkpointing can give wrong gradients under a model axis. If the model "
-            "has any, use torch 2.13, or a plan with only data axes and servers.",
-            stacklevel=1,
-        )
-    with _patch_lock:
-        _patches += 1
-        # Patching below `Function.apply` also catches `f = MyFunction.apply`, bound long ago.
-        _SingleLevelFunction.apply = classmethod(_apply)  # type: ignore[attr-defined]
-        checkpointing._checkpoint_without_reentrant_generator = _checkpoint  # type: ignore
-        torch.jit.ScriptFunction.__call__ = _call_script  # type: ignore
-    before, _local.listener = listener(), new
-    try:
-        yield
-    finally:
-        _local.listener = before
-        with _patch_lock:
-            _patches -= 1
-            if not _patches:
-                del _SingleLevelFunction.apply  # type: ignore[attr-defined]
-                checkpointing._checkpoint_without_reentrant_generator = _checkpoint_steps
-                torch.jit.ScriptFunction.__call__ = _script_call  # type: ignore

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction, set_checkpoint_early_stop
 
-from nbdist._torch import tracing
+from nbdist._torch import listening, tracing
 from nbdist.spmd.graph import Context, Graph, Unrecordable, describe, freeze
 from nbdist.spmd.rules.layers import tracked_batch_norm
 from nbdist.spmd.rules.registry import REWRITES, RULES, Entry, functions
@@ -44,6 +44,7 @@ _BY_IDENTITY = {"__get__", "register_hook", "grad", "backward", "data_ptr", "unt
 _BY_IDENTITY |= {"register_post_accumulate_grad_hook", "retain_grad", "__deepcopy__"}
 _READS = {"__bool__", "item", "tolist", "numpy", "__int__", "__float__", "__index__", "repr"}
 _READS |= {"__repr__", "__format__", "__array__"}
+_NO_RULE = "it is a custom Function with no rule"
 
 
 @dataclass(frozen=True)
@@ -80,12 +81,13 @@ class Recorder(TorchFunctionMode):
         self.tape = Tape(subject.device)
         self.paused = False
         self._names, self._device = subject.names, subject.device
+        self._awaited: set[int] = set()
         self._inference = torch.is_inference_mode_enabled()
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Call ``function``. Afterwards every tensor that it made is a plain one."""
         wrappers = self.subject.wrappers(self._eager_module, lambda: self.paused)
-        with tracing.listening(self), tracing.wrapping(wrappers), tracing.uncompiled(), self:
+        with listening.listening(self), tracing.wrapping(wrappers), tracing.uncompiled(), self:
             result = function(*args, **kwargs)
         self.flush("the end of the forward pass")
         return result
@@ -268,7 +270,7 @@ class Recorder(TorchFunctionMode):
             return self.plain(apply, args, kwargs)
         if cls is CheckpointFunction:
             return self.reentrant(apply, *args)
-        reason = "it is a custom Function with no rule"
+        reason = _NO_RULE
         ours = any(type(t) is Pending or id(t) in self._names for t in tensors_in(args, kwargs))
         with tracing.without_mode(self):
             try:
@@ -277,6 +279,24 @@ class Recorder(TorchFunctionMode):
             except Unrecordable as error:
                 reason = str(error)
         return self.fall_back(apply, cls.__name__, reason, args, kwargs, flush=True)
+
+    def before_function(self) -> None:
+        if not self.paused:
+            self._awaited = {id(pending) for _, pending in self.tape.live()}
+            self.flush()
+
+    def in_function(self, cls: type, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Called inside a Function that `function` did not see, whose inputs are real by now."""
+        split = self.subject.split
+        if not self.paused and any(
+            id(t) in self._awaited or self._names.get(id(t)) in split
+            for t in tensors_in(args, kwargs)
+        ):
+            bound = f"its rule needs it to be called as {cls.__name__}.apply(...)"
+            reason = bound if cls in RULES else _NO_RULE
+            self.runner.report(Fallback(self._module(), cls.__name__, reason))
+        with self._pause():
+            return self.plain(method, args, kwargs)
 
     def reach(self, parameter: Tensor, access: Callable[[], Any]) -> Any:
         if not self.paused:
@@ -312,7 +332,7 @@ def reaching(parameter: Tensor, access: Callable[[], Any]) -> Any:
 
     Recorded ops run first, on the old value. A dry run gets a stand-in instead.
     """
-    recorder = tracing.listener()
+    recorder = listening.listener()
     return access() if recorder is None else recorder.reach(parameter, access)
 
 

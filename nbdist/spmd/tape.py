@@ -148,9 +148,13 @@ class Tape:
                     self.overwrite(held, result)
         self.writes = writes
 
+    def live(self) -> list[tuple[Symbol, Pending]]:
+        """The results that Python still refers to."""
+        return [(s, pending) for s in self._symbols if (pending := s.pending()) is not None]
+
     def run(self, run: Run, watch: Callable[[Tensor, str], None]) -> None:
         """Compute every live tensor. ``watch`` gets those whose gradient will be incomplete."""
-        live = [(s, pending) for s in self._symbols if (pending := s.pending()) is not None]
+        live = self.live()
         bases = [s for s in dict.fromkeys(s.base for s, _ in live) if s.real is None]
         graph = _graph(tuple(self._sources), tuple(self._nodes), tuple(s.value for s in bases))
         inputs, writes, symbols = self._inputs, self.writes, self._symbols

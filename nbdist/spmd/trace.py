@@ -241,6 +241,10 @@ class _DryRecorder(Recorder):
         self.runner.invented |= (passes, reads) != (len(trace.passes), len(trace.eager_reads))
         return result
 
+    def before_function(self) -> None:
+        self.runner.invented |= not self.paused
+        super().before_function()
+
     def _stand_in(self, tensor: Tensor, counts: bool, dense: bool) -> Tensor:
         name = self.subject.names.get(id(tensor))
         if name is None:

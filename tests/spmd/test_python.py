@@ -59,7 +59,30 @@ class Sign(torch.autograd.Function):
     backward = staticmethod(lambda ctx, grad: grad)
 
 
-reverse = Reverse.apply
+class Scale(torch.autograd.Function):
+    """Written the newer way, with a default argument and a weight that it saves."""
+
+    @staticmethod
+    def forward(x, weight, gain=2.0):
+        return x * weight * gain
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(inputs[0], inputs[1] * inputs[2])
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight = ctx.saved_tensors
+        return grad * weight, -(grad * x).sum(0), None
+
+
+class Inherited(Reverse):
+    @classmethod
+    def apply(cls, x):
+        return super().apply(x * 2)
+
+
+reverse, sign, scale = Reverse.apply, Sign.apply, Scale.apply
 
 
 def branching(self, x):
@@ -144,6 +167,18 @@ BODIES = {
         lambda s, x: s.fc2(F.linear(x, Sign.apply(s.fc1.weight))),
         [("", "Sign")],
     ),
+    "bound Function of a weight": (
+        lambda s, x: s.fc2(F.linear(x, sign(s.fc1.weight))),
+        [("", "Sign")],
+    ),
+    "bound Function on one trainer": (
+        lambda s, x: s.fc2(F.linear(x, sign(s.fc1.weight)) if dist.get_rank() else s.fc1(x)),
+        [("", "Sign")],
+    ),
+    "setup_context": (lambda s, x: s.fc2(Scale.apply(s.fc1(x), s.fc1.bias)), [("", "Scale")]),
+    "bound setup_context": (lambda s, x: s.fc2(scale(s.fc1(x), s.fc1.bias)), [("", "Scale")]),
+    "overridden apply": (lambda s, x: s.fc2(Inherited.apply(s.fc1(x))), [("", "Inherited")]),
+    "Function of the input": (lambda s, x: s.block(reverse(x)), []),
     "unknown op": (lambda s, x: s.fc2(torch.fft.fft(s.fc1(x)).real), [("", "fft_fft")]),
     "unknown op on a weight": (
         lambda s, x: s.block(x) * torch.linalg.svdvals(s.fc1.weight)[0],
@@ -218,6 +253,20 @@ def recompute(reentrant):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_recomputes_and_stays_split(cluster, reentrant):
     assert cluster.call(recompute, reentrant)["trainer0"] == (4, 4, [], COLUMNS)
+
+
+def recompute_composably():
+    from torch.distributed._composable import checkpoint as composable
+
+    def make():
+        return nn.Sequential(nn.Linear(4, 4), composable(Net()), nn.Linear(4, 4))
+
+    both = Pair(make, {"1.fc1.weight": ROWS}, loss, ddp=False).train(2)
+    return both.model[1].calls, both.fallbacks(), both.specs()["1.fc2.weight"]
+
+
+def test_composable_checkpointing_recomputes_and_stays_split(cluster):
+    assert cluster.call(recompute_composably)["trainer0"] == (4, [], COLUMNS)
 
 
 @dataclasses.dataclass

@@ -4,16 +4,8 @@ import pytest
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from torch.utils.checkpoint import checkpoint
 
 from nbdist._torch import tracing
-
-
-class Double(torch.autograd.Function):
-    forward = staticmethod(lambda ctx, x: x * 2)
-
-
-double = Double.apply
 
 
 def test_a_hollow_tensor_refuses_reads_and_can_become_a_real_one():
@@ -47,27 +39,6 @@ def test_versions_bases_and_hooks():
     assert not tracing.has_gradient_hooks(x)
     x.register_post_accumulate_grad_hook(print)
     assert tracing.has_gradient_hooks(x)
-
-
-def test_a_listener_hears_of_functions_and_checkpoints():
-    heard = []
-
-    class Listener:
-        def function(self, cls, apply, args, kwargs):
-            heard.append(cls)
-            return apply(*args, **kwargs)
-
-        def checkpoint(self, start, function):
-            heard.append(function)
-            yield from start(function)
-
-    x = torch.ones(1, requires_grad=True)
-    with tracing.listening(Listener()):
-        assert double(x) == 2
-        checkpoint(torch.exp, x, use_reentrant=False).backward()
-    double(x)
-    assert (heard[0], heard[1], heard.count(Double)) == (Double, torch.exp, 1)
-    assert x.grad == x.exp()
 
 
 def test_calls_of_modules_are_wrapped_and_understudies_have_no_hooks():
