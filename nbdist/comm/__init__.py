@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from nbdist.comm import memory as memory
     from nbdist.comm import meter as meter
     from nbdist.comm.channel import Work as Work
     from nbdist.comm.deadlock import WaitState as WaitState
@@ -50,7 +51,7 @@ _HOME = {name: module for module, names in _PUBLIC.items() for name in names}
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("boundary", "meter"):
+    if name in ("boundary", "memory", "meter"):
         return import_module(f"{__name__}.{name}")
     if name not in _HOME:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

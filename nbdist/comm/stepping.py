@@ -1,6 +1,7 @@
 """Hooks around the steps of plain optimizers: count them, and keep the stop button out of them."""
 
 import sys
+import threading
 import weakref
 from collections import Counter
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ class Progress:
     ready: bool = False  # its gradients are final, and it was waiting for the other shards
     torn: bool = False  # a step has begun, and not ended
     active: bool = False  # in the current cell
+    aside: bool = False  # it last stepped outside the main thread, so its tensors can't be read
 
 
 progress: "weakref.WeakKeyDictionary[Optimizer, Progress]" = weakref.WeakKeyDictionary()
@@ -70,7 +72,7 @@ def _before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any])
     if _outermost is not None and interrupts.is_running(_outermost, frame):
         return  # one optimizer's step calls another's
     own = progress.get(optimizer) or progress.setdefault(optimizer, Progress(_mesh(optimizer)))
-    own.active = True
+    own.active, own.aside = True, threading.current_thread() is not threading.main_thread()
     # A closure runs forward and backward inside the step, which must stay interruptible.
     plain = not any(callable(one) for one in (*args[1:], *kwargs.values()))
     if _interactive and plain:
@@ -109,9 +111,11 @@ def _mesh(optimizer: Optimizer) -> tuple[int, ...]:
 
 
 def memory() -> Counter[tuple[torch.device, str]]:
-    """The bytes held by models that a plain optimizer has stepped."""
+    """The bytes held by models that a plain optimizer has stepped on the main thread."""
     found: dict[int, tuple[str, Any]] = {}
-    for optimizer in [one for one in progress if not getattr(one, "_nbdist_managed", False)]:
+    for optimizer, own in list(progress.items()):
+        if own.aside or getattr(optimizer, "_nbdist_managed", False):
+            continue
         for parameter in (one for group in optimizer.param_groups for one in group["params"]):
             if type(parameter).__module__.startswith("nbdist."):
                 continue  # a job has taken it over, and reading it would gather it

@@ -243,6 +243,7 @@ class Job:
         if new.resolved.run:
             self._store("served")
         moves.move(self, new, self.slots, publish)
+        comm.memory.take_stock()
 
     def set_step(self, step: int) -> None:
         self.step = step

@@ -65,6 +65,7 @@ class Block:
         self._queues: list[deque[Operation]] = [deque() for _ in range(trainers)]
         self._stirred: set[int] = set()
         self._lock, self._running = threading.Lock(), False
+        self._changing = threading.Lock()  # a sparse tensor can't be read during an in-place op
         self._error: Exception | None = None
         # Sync mode: what each trainer has written, and how often. The others don't see it yet.
         self._drafts: dict[str, dict[int, tuple[int, Any]]] = {}
@@ -110,13 +111,12 @@ class Block:
             self._stirred.update(range(len(self._queues)))
 
     def memory(self) -> dict[str, int]:
-        grads = [lane.grad for lane in self._lanes]
-        state = unit.held_bytes(self.unit.state)
-        return {
-            "parameter": self.value.nbytes,
-            "gradient": unit.held_bytes(grads),
-            "optimizer": state,
-        }
+        with self._changing:
+            return {
+                "parameter": self.value.nbytes,
+                "gradient": unit.held_bytes([lane.grad for lane in self._lanes]),
+                "optimizer": unit.held_bytes(self.unit.state),
+            }
 
     def _next(self) -> tuple[int, Operation] | None:
         """Changes go before reads, so that an async read sees every step that has returned."""
@@ -156,7 +156,8 @@ class Block:
             if name in JOINT:
                 self._check_together(batch)
                 args = ([one.args for one in batch],)
-            result = getattr(self, name)(rank, *args)
+            with self._changing:
+                result = getattr(self, name)(rank, *args)
         except Exception as error:
             if error is not self._error:
                 error.add_note(f"This happened in the block of {self.name}.")

@@ -24,7 +24,7 @@ Request = Sequence[Any]
 class Shelf:
     def __init__(self) -> None:
         self.blocks: dict[str, Block] = {}
-        self._stop_metering = comm.meter.memory_source(self._memory)
+        self._stop_metering = comm.meter.memory_source(self._memory, thread_safe=True)
 
     def create(
         self,

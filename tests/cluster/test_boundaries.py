@@ -135,3 +135,41 @@ def test_the_history_holds_the_cells_that_succeeded_with_their_needs(kernel):
     kernel.fail("%%distributed\n1 / 0")
     last = kernel.value("[(e.code, list(e.needs)) for e in c.journal.entries if e.succeeded][-1]")
     assert last == ("wide = widen()\n", ["WIDTH", "widen"])
+
+
+WATCHED = """
+import threading
+model = torch.nn.Sequential(*(torch.nn.Linear(8, 8, bias=False) for _ in range(20)))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+job, stop = None, False
+
+def train():
+    while not stop:
+        model(torch.ones(8)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+"""
+
+
+@pytest.mark.parametrize(
+    ("start", "held"),
+    [
+        ("train()", 20 * 8 * 8 * 4),
+        ("job = nbdist.distribute(model, optimizer); train()", 20 * 8 * 8 * 4),
+        ("thread = threading.Thread(target=train); thread.start()", 0),
+    ],
+    ids=["plain", "job", "thread"],
+)
+def test_measuring_memory_does_not_race_with_zero_grad(cluster, start, held):
+    def memory():
+        return cluster.ask("nbdist.comm.memory:measure", on=0)["trainer0"]
+
+    cluster.run(WATCHED + "import gc; gc.collect()")
+    before = memory().get(("cpu", "parameter"), 0)
+    run = cluster.run(start, background=True)
+    cluster.gather("stop")
+    seen = [memory() for _ in range(100)]
+    cluster.push(stop=True)
+    run.wait(60)
+    cluster.run("if 'thread' in dir(): thread.join(); del thread\ndel model, optimizer")
+    assert {one.get(("cpu", "parameter"), 0) - before for one in seen} == {held}

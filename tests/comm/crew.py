@@ -37,11 +37,13 @@ def _answer(connection, interruptible):
                     signal.signal(signal.SIGINT, signal.default_int_handler)
                 function, args = cloudpickle.loads(request)
                 if interruptible:
+                    comm.memory.set_idle(False)
                     comm.begin_cell()
                 result = function(*args)
             finally:
                 if interruptible:
                     signal.signal(signal.SIGINT, signal.SIG_IGN)
+                    comm.memory.set_idle(True)
         except BaseException as error:
             result = Failed(error)
         connection.send_bytes(cloudpickle.dumps(result))

@@ -22,7 +22,7 @@ class HostedShard(Shard):
     def __init__(self, spec: Spec, device: str) -> None:
         super().__init__(spec, comm.world().local_device(device))
         self._device = device
-        self.close = comm.meter.memory_source(self._memory)
+        self.close = comm.meter.memory_source(self._memory, thread_safe=True)
 
     def _memory(self) -> dict[tuple[str, str], int]:
         return {(self._device, kind): size for kind, size in self.rows.memory().items()}
