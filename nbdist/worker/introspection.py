@@ -2,6 +2,7 @@
 
 import linecache
 import os
+import re
 import sys
 import threading
 from types import TracebackType
@@ -46,6 +47,8 @@ def _is_cell(path: str) -> bool:
 
 
 def complete(line: str, cursor: int) -> tuple[str, list[str]]:
+    if this_worker().tasks.busy and re.search(r"\._?grad[.\[]\S*$", line[:cursor]):
+        return "", []  # reading a gradient beside training can crash: see nbdist.comm.memory
     text, matches = this_worker().shell.complete("", line, cursor)
     return text, list(matches)
 

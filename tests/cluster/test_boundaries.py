@@ -141,7 +141,7 @@ WATCHED = """
 import threading
 model = torch.nn.Sequential(*(torch.nn.Linear(8, 8, bias=False) for _ in range(20)))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
-job, stop = None, False
+job, stop, weight = None, False, model[0].weight
 
 def train():
     while not stop:
@@ -160,15 +160,18 @@ def train():
     ],
     ids=["plain", "job", "thread"],
 )
-def test_measuring_memory_does_not_race_with_zero_grad(cluster, start, held):
+def test_watching_a_trainer_does_not_race_with_zero_grad(cluster, start, held):
     def memory():
         return cluster.ask("nbdist.comm.memory:measure", on=0)["trainer0"]
 
-    cluster.run(WATCHED + "import gc; gc.collect()")
+    cluster.run(WATCHED + "import gc; gc.collect();")
     before = memory().get(("cpu", "parameter"), 0)
     run = cluster.run(start, background=True)
     cluster.gather("stop")
     seen = [memory() for _ in range(100)]
+    if held:
+        assert cluster.complete(line := "weight.grad.ab", len(line))[1] == []
+        assert ".grad" in cluster.complete(line := "weight.gr", len(line))[1]
     cluster.push(stop=True)
     run.wait(60)
     cluster.run("if 'thread' in dir(): thread.join(); del thread\ndel model, optimizer")
