@@ -23,6 +23,7 @@ from torch.distributed import rpc
 import nbdist
 from benchmarks.peers import suspended
 from benchmarks.report import Row, show
+from nbdist import comm
 
 TENSORS, WIDTH, LR = 16, 512, 1e-3
 ROUNDS, STEPS, WARMUP = 5, 30, 5
@@ -76,6 +77,30 @@ def time_ours(transport: str, whole_loop: bool) -> float:
 def time_floor() -> float:
     values, grads, staged = (torch.randn(TENSORS, WIDTH, WIDTH) for _ in range(3))
     return milliseconds(lambda: touch(values.add_(staged.copy_(grads), alpha=-LR)))
+
+
+def time_bare_gloo(name: str) -> float:
+    """On the trainer and the server at once: the sends, receives and update, and nothing else."""
+    here = comm.world()
+    side = int(here.rank is None)
+    gloo = dist.ProcessGroupGloo(dist.PrefixStore(name, here.store), side, 2)
+    values, grads = (list(torch.randn(TENSORS, WIDTH, WIDTH)) for _ in range(2))
+
+    def exchange():
+        if side == 0:
+            works = [gloo.send([grad], 1, 0) for grad in grads]
+            works += [gloo.recv([value], 1, 0) for value in values]
+        else:
+            for work in [gloo.recv([grad], 0, 0) for grad in grads]:
+                work.wait()
+            pairs = zip(values, grads, strict=True)
+            works = [gloo.send([value.add_(grad, alpha=-LR)], 0, 0) for value, grad in pairs]
+        for work in works:
+            work.wait()
+        if side == 0:
+            touch(values)
+
+    return milliseconds(exchange)
 
 
 def small_job(mode: str):
@@ -158,7 +183,7 @@ def measure_speed() -> list[Row]:
     with tempfile.TemporaryDirectory() as folder, nbdist.Cluster(1, 1, device="cpu") as cluster:
         arguments = (f"{folder}/store", requests, results)
         peers = mp.start_processes(servers.peer, arguments, 2, join=False, daemon=True)
-        for _ in range(ROUNDS):
+        for turn in range(ROUNDS):
             for whole_loop in False, True:
                 requests[0].put(whole_loop)
                 times.setdefault(("rpc", whole_loop), []).append(results.get(timeout=120))
@@ -168,7 +193,9 @@ def measure_speed() -> list[Row]:
                     times.setdefault((transport, whole_loop), []).append(ours)
             with suspended(peers.pids()):
                 floor = cluster.call(servers.time_floor)["trainer0"]
+                bare = cluster.call(servers.time_bare_gloo, f"bare{turn}", on="*")["trainer0"]
             times.setdefault(("floor", False), []).append(floor)
+            times.setdefault(("gloo", False), []).append(bare)
         for queue in requests:
             queue.put(None)
         while not peers.join():
@@ -179,8 +206,9 @@ def measure_speed() -> list[Row]:
         Row(name, ms[transport, whole_loop], ms["rpc", whole_loop], "ms", "torch RPC", target)
         for name, transport, whole_loop, target in (
             (f"{work}, shared memory", "shm", False, "<= 0.33"),
-            (f"{work}, point to point", "p2p", False, "<= 1"),
             ("Its floor: one copy and the update, in one process", "floor", False, ""),
+            (f"{work}, point to point", "p2p", False, "<= 1"),
+            ("Its floor: bare gloo sends and the update", "gloo", False, ""),
             ("The whole loop, shared memory", "shm", True, ""),
             ("The whole loop, point to point", "p2p", True, ""),
         )

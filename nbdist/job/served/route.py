@@ -9,7 +9,7 @@ from nbdist.plan import Block, Device
 from nbdist.ps import wire
 from nbdist.ps.shelf import Shelf
 
-BUCKET_BYTES = 4 << 20
+BUCKET_BYTES = 8 << 20
 
 
 def shelf_key(job_uid: str) -> str:
