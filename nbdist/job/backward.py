@@ -64,9 +64,16 @@ class Backward:
         if self._running:
             self._running, self._deferred = False, True
             self._job.mesh_store.reducer.drop_flights()
+            self._drop_untaken()
 
     def reset(self) -> None:
         self._used, self._running, self._deferred = 0, False, False
+        self._drop_untaken()
+
+    def _drop_untaken(self) -> None:
+        """Backward may have stopped before a gradient's hook, where ``zero_grad`` can't see it."""
+        for slot in self._job.intercepted:
+            parameter.take_grad(slot.param)
 
     def _on_grad(self, slot: Slot, param: Tensor) -> None:
         with self.lock:

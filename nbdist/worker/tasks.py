@@ -24,6 +24,7 @@ _LIBRARIES = (
     os.path.dirname(torch.__file__) + os.sep,
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
 )
+_MOST_PUT_OFF = 5
 
 
 @dataclass
@@ -41,6 +42,7 @@ class Task:
     armed: bool = False  # KeyboardInterrupt may be raised now
     interrupt_due: bool = False
     signalled: bool = False
+    put_off: int = 0
     interrupted: bool = False
     winding_down: bool = False  # stop when this iteration of the training loop ends
 
@@ -232,9 +234,12 @@ class Tasks:
         if task.interrupt_due:
             self._on_signal()
 
-    def _on_signal(self, *_: object) -> None:
+    def _on_signal(self, number: int = 0, frame: FrameType | None = None) -> None:
         for task in self._stack[-1:]:
             if task.interrupt_due and task.armed:
+                if task.put_off < _MOST_PUT_OFF and _at_edge_of_with(frame):
+                    task.put_off += 1  # `nudge` signals again
+                    return
                 task.interrupt_due = False
                 raise KeyboardInterrupt
 
@@ -254,6 +259,16 @@ def reply(
         send(("reply", id, value, failure))
     except Exception as error:
         send(("reply", id, None, failures.describe(error)))
+
+
+def _at_edge_of_with(frame: FrameType | None) -> bool:
+    """An interrupt there could leave ``no_grad`` or another mode on, for good, on one trainer."""
+    while frame is not None:
+        code = frame.f_code
+        if code.co_name in ("__enter__", "__exit__") and code is not comm.shield.__exit__.__code__:
+            return True
+        frame = frame.f_back
+    return False
 
 
 def _trace_nothing(*_: object) -> None:
