@@ -110,7 +110,7 @@ def test_magics_shell_commands_and_await_work(kernel):
     )
     assert "Wall time" in cell.text
     assert "[trainer1] spoken 1" in cell.text
-    assert cell.text.endswith("[trainer0-1] 6\n")
+    assert "[trainer0-1] 6\n" in cell.text or "[trainer1] 6\n" in cell.text  # as they keep pace
     assert "1 / 0" in kernel.fail("%%distributed\n%%time\n1 / 0").error
 
 

@@ -263,7 +263,7 @@ def run_wrong_rule():
     spmd.rule(Total)(
         lambda x: spmd.Rule({x: "n i"}, "n", summed="i", partial=lambda s, x: x.sum(1))
     )
-    compare(Case(Total.apply, [(3, 4)], ()), {"w.0": (None, "tp")})
+    compare(Case(lambda x: Total.apply(x), [(3, 4)], ()), {"w.0": (None, "tp")})
 
 
 def test_replicas_that_differ_are_caught(cluster):

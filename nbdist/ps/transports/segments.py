@@ -21,6 +21,7 @@ _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 _numbers = itertools.count()
 _sizes: dict[int, int] = {}
+_CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
 _MOST_SEGMENTS = 16384  # Linux allows a process 65,530 mappings
 
 
@@ -114,8 +115,12 @@ def _pagemap_works() -> bool:
 
 
 def _nameless_file() -> int:
-    if hasattr(os, "memfd_create"):  # not subject to the size of /dev/shm
-        return os.memfd_create("nbdist")
+    """Conda's Pythons lack `os.memfd_create`, even where the C library has it."""
+    if hasattr(_libc, "memfd_create"):  # not subject to the size of /dev/shm
+        if (fd := _libc.memfd_create(b"nbdist", _CLOSE_ON_EXEC)) < 0:
+            code = ctypes.get_errno()
+            raise OSError(code, os.strerror(code))
+        return fd
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
 
