@@ -48,7 +48,7 @@ def press_stop():
 
 
 def step_and_press_stop(when):
-    """Trainer0 is interrupted as it enters its call number ``when``, or the function of that name."""
+    """Trainer0 is interrupted at its call number ``when``, or in the function of that name."""
     calls = itertools.count()
 
     def trace(frame, event, _):
