@@ -3,13 +3,14 @@
 import _signal  # type: ignore[import-not-found]
 import os
 import signal
-import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
+
+from nbdist.comm.frames import main_stack
 
 
 class Aborted(RuntimeError):
@@ -138,7 +139,7 @@ def _shielded() -> bool:
     holder = _holder
     if holder is None or _depth > 1:
         return _depth > 0
-    return is_running(holder, sys._current_frames().get(threading.main_thread().ident or 0))
+    return holder in main_stack()
 
 
 def _defer(*_: object) -> None:

@@ -4,7 +4,6 @@ import itertools
 import linecache
 import os
 import re
-import sys
 import sysconfig
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -12,6 +11,7 @@ from dataclasses import replace
 from types import FrameType
 
 from nbdist.comm.deadlock import Wait, WaitState
+from nbdist.comm.frames import main_stack
 
 # Calls made so far in this epoch, by stream. A stream is a group's collectives, or the transfers
 # from one member to another.
@@ -84,14 +84,13 @@ def wait_state() -> WaitState:
         for wait in block.describe()
     ]
     waits += [wait for source in outstanding for wait in source()]
-    line = user_line(sys._current_frames().get(main)) if waits else ""
+    line = user_line(main_stack()) if waits else ""
     return WaitState(tuple(replace(wait, line=wait.line or line) for wait in waits), calls.copy())
 
 
-def user_line(frame: FrameType | None) -> str:
-    """The innermost line of ``frame``'s stack that is not in a library."""
-    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
-        frame = frame.f_back
+def user_line(stack: Sequence[FrameType]) -> str:
+    """The innermost line of ``stack`` that is not in a library."""
+    frame = next((one for one in stack if not one.f_code.co_filename.startswith(_LIBRARIES)), None)
     if frame is None:
         return ""
     path, number = frame.f_code.co_filename, frame.f_lineno

@@ -4,7 +4,6 @@ import linecache
 import os
 import re
 import sys
-import threading
 from types import TracebackType
 from typing import Any
 
@@ -14,6 +13,7 @@ import torch
 from IPython.core.debugger import InterruptiblePdb
 
 from nbdist import comm
+from nbdist.comm.frames import main_stack
 from nbdist.worker.boot import this_worker
 
 
@@ -31,11 +31,10 @@ def status() -> dict[str, Any]:
 
 def _current_line() -> str:
     """The innermost line that comes from a cell; failing that, the innermost of all."""
-    innermost = frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    while frame is not None and not _is_cell(frame.f_code.co_filename):
-        frame = frame.f_back
-    if (found := frame or innermost) is None:
+    if not (stack := main_stack()):
         return ""
+    frame = next((one for one in stack if _is_cell(one.f_code.co_filename)), None)
+    found = frame or stack[0]
     path, number = found.f_code.co_filename, found.f_lineno or 0
     where = f"line {number}" if frame else f"{os.path.basename(path)}, line {number}"
     return f"{where}: {linecache.getline(path, number).strip()}"
