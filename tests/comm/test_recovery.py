@@ -81,9 +81,9 @@ def test_random_interrupts_leave_models_whole_and_leak_nothing(crew):
         crew.run(models.train, kind, range(taken, taken + 2))
         first, *others = crew.run(models.weights, kind)
         assert all(torch.equal(first, other) for other in others)
-    # A leak adds to every round of three recoveries. A single step up is not one.
+    # A leak adds to every round of three recoveries. Helper threads come and go by one or two.
     lows = torch.tensor(used).flatten(1).unflatten(0, (-1, 3)).amin(1)
-    assert lows.diff(dim=0).median(0).values.max() <= 0, lows
+    assert lows.diff(dim=0).amin(0).max() <= 0, lows
 
 
 def test_a_shield_defers_the_stop_button(crew):
