@@ -15,7 +15,7 @@ from nbdist.cluster.pause import Pause
 from nbdist.cluster.run import Run, Stopped
 from nbdist.cluster.schedule import Schedule, stuck_advice
 from nbdist.cluster.selectors import abbreviate
-from nbdist.comm.deadlock import WaitState, diagnose
+from nbdist.runtime.deadlock import WaitState, diagnose
 
 Requests = Mapping[str, tuple[Any, ...]]  # per worker: "module:function", then its arguments
 

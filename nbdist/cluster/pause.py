@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 
 from nbdist.cluster.hub import Hub, Reply
-from nbdist.comm.boundary import Position
+from nbdist.runtime.boundary import Position
 from nbdist.worker.messages import Progress
 
 _PATIENCE = 0.25  # seconds without headway before another kind of boundary is tried

@@ -20,11 +20,11 @@ from typing import Any, Protocol
 import torch
 
 from nbdist.comm import meter
-from nbdist.comm.deadlock import Wait
-from nbdist.comm.interrupts import ABORT_FD, Aborted, Mismatch, check_aborted
-from nbdist.comm.membership import world
-from nbdist.comm.waits import blocked_on
 from nbdist.comm.wire import Listener
+from nbdist.runtime.deadlock import Wait
+from nbdist.runtime.interrupts import ABORT_FD, Aborted, Mismatch, check_aborted
+from nbdist.runtime.membership import world
+from nbdist.runtime.waits import blocked_on
 
 # Sends and receives by member. An empty bytearray takes a message of any length.
 Round = tuple[Sequence[tuple[int, Any]], Sequence[tuple[int, Any]]]

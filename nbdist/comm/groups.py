@@ -16,12 +16,12 @@ from torch import Tensor
 
 from nbdist.comm import meter, rounds
 from nbdist.comm.channel import Channel, Finished, Operation, Round, Work
-from nbdist.comm.deadlock import Wait
-from nbdist.comm.interrupts import check_aborted
-from nbdist.comm.membership import world
 from nbdist.comm.nccl import Communicator
-from nbdist.comm.waits import count_call
 from nbdist.comm.wire import Listener
+from nbdist.runtime.deadlock import Wait
+from nbdist.runtime.interrupts import check_aborted
+from nbdist.runtime.membership import world
+from nbdist.runtime.waits import count_call
 from nbdist.traffic import Label
 
 _FINISHED = Finished()

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from nbdist.comm import memory
-from nbdist.comm.interrupts import shield
-from nbdist.comm.membership import world
-from nbdist.comm.memory import memory_source as memory_source
+from nbdist.runtime import memory
+from nbdist.runtime.interrupts import shield
+from nbdist.runtime.membership import world
+from nbdist.runtime.memory import memory_source as memory_source
 from nbdist.traffic.links import KINDS, Label, Links, apportion, links
 from nbdist.traffic.report import Mark, Report
 from nbdist.traffic.table import ROW, History, Table, Words, concatenate, link_rows

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from nbdist._torch import comm as private
 from nbdist.comm import meter
-from nbdist.comm.interrupts import check_aborted
-from nbdist.comm.membership import World, world
 from nbdist.comm.pending import Launched, track
-from nbdist.comm.waits import Describe, blocked_on
+from nbdist.runtime.interrupts import check_aborted
+from nbdist.runtime.membership import World, world
+from nbdist.runtime.waits import Describe, blocked_on
 
 Copies = list[tuple[Tensor, Tensor]]
 _OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}

@@ -15,9 +15,9 @@ import torch
 import torch.distributed as dist
 
 from nbdist.comm import meter
-from nbdist.comm.deadlock import Wait
-from nbdist.comm.interrupts import Aborted, aborted, check_aborted
-from nbdist.comm.waits import Describe, blocked_on
+from nbdist.runtime.deadlock import Wait
+from nbdist.runtime.interrupts import Aborted, aborted, check_aborted
+from nbdist.runtime.waits import Describe, blocked_on
 
 _backend_wait = dist.Work.wait
 _launched: dict[int, "Launched"] = {}

@@ -11,8 +11,8 @@ import socket
 import threading
 import time
 
-from nbdist.comm.interrupts import Aborted
-from nbdist.comm.membership import World
+from nbdist.runtime.interrupts import Aborted
+from nbdist.runtime.membership import World
 
 _HELLO_BYTES = 64  # a digest of the stream's name, then the proof that the sender knows the secret
 _HELLO_SECONDS = 30

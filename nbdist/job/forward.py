@@ -12,8 +12,8 @@ from torch import Tensor
 
 from nbdist import spmd
 from nbdist._torch import autograd
-from nbdist.comm import boundary
 from nbdist.job import meeting, parameter, saved
+from nbdist.runtime import boundary
 
 if TYPE_CHECKING:
     from nbdist.job.job import Job

@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nbdist import comm
-from nbdist.comm.membership import poll
 from nbdist.plan import Device
 from nbdist.ps import server, transports, wire
 from nbdist.ps.errors import RemoteError, ServerError
 from nbdist.ps.link import Link, unix_address
 from nbdist.ps.pipe import Pipe
+from nbdist.runtime.membership import poll
 
 _CHECK_SECONDS = 0.5
 

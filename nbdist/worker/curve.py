@@ -6,7 +6,7 @@ import threading
 import zmq
 from zmq.utils import z85
 
-from nbdist.comm import network
+from nbdist.runtime import network
 
 _ZAP = "inproc://zeromq.zap.01"
 

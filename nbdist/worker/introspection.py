@@ -13,7 +13,7 @@ import torch
 from IPython.core.debugger import InterruptiblePdb
 
 from nbdist import comm
-from nbdist.comm.frames import main_stack
+from nbdist.runtime.frames import main_stack
 from nbdist.worker.boot import this_worker
 
 
@@ -47,7 +47,7 @@ def _is_cell(path: str) -> bool:
 
 def complete(line: str, cursor: int) -> tuple[str, list[str]]:
     if this_worker().tasks.busy and re.search(r"\._?grad[.\[]\S*$", line[:cursor]):
-        return "", []  # reading a gradient beside training can crash: see nbdist.comm.memory
+        return "", []  # reading a gradient beside training can crash: see nbdist.runtime.memory
     text, matches = this_worker().shell.complete("", line, cursor)
     return text, list(matches)
 

@@ -17,7 +17,7 @@ A worker sends:
 
 from dataclasses import dataclass
 
-from nbdist.comm.boundary import Position
+from nbdist.runtime.boundary import Position
 
 
 @dataclass(frozen=True)

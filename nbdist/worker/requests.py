@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from nbdist import comm
-from nbdist.comm.boundary import Position
+from nbdist.runtime.boundary import Position
 from nbdist.worker import names
 from nbdist.worker.boot import this_worker
 from nbdist.worker.names import Shipment

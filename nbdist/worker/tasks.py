@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from nbdist import comm
-from nbdist.comm.boundary import Position
+from nbdist.runtime.boundary import Position
 from nbdist.worker import failures
 from nbdist.worker.messages import Failure, Progress
 from nbdist.worker.streams import Streams

@@ -9,7 +9,7 @@ import nbdist
 
 LOOP = """
 import time
-from nbdist.comm import boundary
+from nbdist.runtime import boundary
 weight = torch.nn.Parameter(torch.zeros(1))
 optimizer = torch.optim.SGD([weight], lr=1.0)
 stop = False
@@ -69,7 +69,7 @@ def test_an_interrupt_lets_the_iteration_finish_everywhere(cluster):
 
 def test_a_loop_that_never_steps_pauses_at_a_forward(cluster):
     cluster.run(
-        "from nbdist.comm import boundary\nforwards = 0\n"
+        "from nbdist.runtime import boundary\nforwards = 0\n"
         "while True: forwards += 1; boundary.reached(stepped=False); dist.barrier()",
         background=True,
     )
@@ -85,7 +85,7 @@ def test_one_trainers_evaluation_does_not_confuse_the_count(cluster):
 
 def test_trainers_out_of_lockstep_pause_at_their_own_boundaries(cluster):
     cluster.run(
-        "import time\nfrom nbdist.comm import boundary\nn = 0\n"
+        "import time\nfrom nbdist.runtime import boundary\nn = 0\n"
         "while True: n += 1; boundary.reached(lockstep=False); time.sleep(0.001 + 0.1 * rank)",
         background=True,
     )
@@ -162,7 +162,7 @@ def train():
 )
 def test_watching_a_trainer_does_not_race_with_zero_grad(cluster, start, held):
     def memory():
-        return cluster.ask("nbdist.comm.memory:measure", on=0)["trainer0"]
+        return cluster.ask("nbdist.runtime.memory:measure", on=0)["trainer0"]
 
     cluster.run(WATCHED + "import gc; gc.collect();")
     before = memory().get(("cpu", "parameter"), 0)

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 from nbdist import comm
-from nbdist.comm.deadlock import Wait, WaitState, diagnose
+from nbdist.runtime.deadlock import Wait, WaitState, diagnose
 from tests.comm import models
 from tests.comm.models import rank_sum
 

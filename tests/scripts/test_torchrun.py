@@ -5,9 +5,9 @@ import textwrap
 import pytest
 
 import nbdist
-from nbdist.comm import network
 from nbdist.job.script import joining
 from nbdist.job.script.joining import Seat
+from nbdist.runtime import network
 from tests.scripts.launching import TORCHRUN, finish, free_port, start, torchrun
 
 TRAIN = """

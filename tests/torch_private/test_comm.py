@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from nbdist._torch import comm as private
-from nbdist.comm.calls import READERS
+from nbdist.compat.calls import READERS
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from typing import Any
 
 from nbdist.cluster.run import Run
 from nbdist.cluster.screen import cell_number, ipython
-from nbdist.comm.boundary import Position
+from nbdist.runtime.boundary import Position
 
 _LONGEST_LITERAL = 400
 

@@ -20,8 +20,8 @@ from nbdist.cluster.export.plans import Section
 from nbdist.cluster.reads import reads_of_cell
 from nbdist.cluster.screen import ipython
 from nbdist.cluster.selectors import abbreviate
-from nbdist.comm.boundary import Position
 from nbdist.plan import JobInfo
+from nbdist.runtime.boundary import Position
 
 _SEAL = "\n# Written by nbdist, which replaces this file only while it is unedited: "
 _SHOW = '''def _show(*values):

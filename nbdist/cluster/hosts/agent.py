@@ -24,7 +24,7 @@ from nbdist.cluster import devices
 from nbdist.cluster.hosts import protocol
 from nbdist.cluster.hosts.protocol import Address
 from nbdist.cluster.launch import Supervisor
-from nbdist.comm import network
+from nbdist.runtime import network
 from nbdist.worker import curve
 from nbdist.worker.messages import Settings
 from nbdist.worker.streams import STREAMS

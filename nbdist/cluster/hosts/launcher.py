@@ -15,7 +15,7 @@ import zmq
 from nbdist.cluster import devices
 from nbdist.cluster.hosts import protocol
 from nbdist.cluster.hosts.protocol import Address
-from nbdist.comm import network
+from nbdist.runtime import network
 from nbdist.worker import curve
 from nbdist.worker.link import Link
 from nbdist.worker.messages import log_path

@@ -15,8 +15,8 @@ import torch
 import torch.distributed as dist
 
 from nbdist import comm
-from nbdist.comm import network
 from nbdist.plan import Workers
+from nbdist.runtime import network
 
 
 @dataclass(frozen=True)

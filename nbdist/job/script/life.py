@@ -18,10 +18,10 @@ import torch
 import torch.distributed as dist
 
 from nbdist import comm, ps
-from nbdist.comm.boundary import Position
 from nbdist.job import registry
 from nbdist.job.script.joining import Seat, join
 from nbdist.plan import Device
+from nbdist.runtime.boundary import Position
 from nbdist.traffic import Traffic
 
 _LOOK_SECONDS = 1.0  # between two looks for a deadlock, once this trainer has finished

@@ -15,22 +15,11 @@ import torch
 import torch.distributed as dist
 
 from nbdist._torch import comm as private
-from nbdist.comm import (
-    default_group,
-    groups,
-    interposer,
-    interrupts,
-    membership,
-    memory,
-    nccl,
-    pending,
-    repair,
-    stepping,
-    user_groups,
-    waits,
-)
-from nbdist.comm.membership import World, world
+from nbdist.comm import groups, nccl, pending
 from nbdist.comm.wire import Listener
+from nbdist.compat import default_group, interposer, repair, stepping, user_groups
+from nbdist.runtime import interrupts, membership, memory, waits
+from nbdist.runtime.membership import World, world
 
 if TYPE_CHECKING:
     from nbdist.plan import Workers

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch.distributed import device_mesh, distributed_c10d
 
 from nbdist._torch import comm as private
-from nbdist.comm import user_groups
-from nbdist.comm.membership import World, world
+from nbdist.compat import user_groups
+from nbdist.runtime.membership import World, world
 
 _group: dist.ProcessGroup | None = None
 

@@ -16,8 +16,10 @@ from torch.optim.optimizer import (
 )
 
 from nbdist._torch import comm as private
-from nbdist.comm import attribution, groups, interrupts, meter, nccl
-from nbdist.comm.membership import world
+from nbdist.comm import groups, meter, nccl
+from nbdist.compat import attribution
+from nbdist.runtime import interrupts
+from nbdist.runtime.membership import world
 
 
 @dataclass

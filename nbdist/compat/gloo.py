@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
-from nbdist.comm.board import CLOSED, DRAINED, OPEN, Board
 from nbdist.comm.pending import Launched
+from nbdist.compat.board import CLOSED, DRAINED, OPEN, Board
 
 _DRAIN_SECONDS = 10
 _UNUSED_TAG = 0x6E626469

@@ -3,7 +3,7 @@ import sys
 
 RACE = """
 import gc, sys, threading, time
-from nbdist.comm.frames import main_stack
+from nbdist.runtime.frames import main_stack
 
 class Garbage:
     def __init__(self):

@@ -18,8 +18,8 @@ from typing import Any
 
 import torch
 
-from nbdist.comm.interrupts import subscribe
-from nbdist.comm.membership import world
+from nbdist.runtime.interrupts import subscribe
+from nbdist.runtime.membership import world
 
 Sizes = Mapping[tuple[Any, str], int]
 _LEAST_REST, _REST_PER_WORK = 1.0, 500

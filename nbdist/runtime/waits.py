@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from types import FrameType
 
-from nbdist.comm.deadlock import Wait, WaitState
-from nbdist.comm.frames import main_stack
+from nbdist.runtime.deadlock import Wait, WaitState
+from nbdist.runtime.frames import main_stack
 
 # Calls made so far in this epoch, by stream. A stream is a group's collectives, or the transfers
 # from one member to another.

@@ -11,12 +11,14 @@ import torch
 import torch.distributed as dist
 
 from nbdist._torch import comm as private
-from nbdist.comm import attribution, meter, pending, user_groups, waits
-from nbdist.comm.board import OPEN
-from nbdist.comm.calls import READERS, Call
-from nbdist.comm.deadlock import Wait
-from nbdist.comm.interrupts import Aborted, Mismatch, check_aborted, shield
-from nbdist.comm.user_groups import UserGroup
+from nbdist.comm import meter, pending
+from nbdist.compat import attribution, user_groups
+from nbdist.compat.board import OPEN
+from nbdist.compat.calls import READERS, Call
+from nbdist.compat.user_groups import UserGroup
+from nbdist.runtime import waits
+from nbdist.runtime.deadlock import Wait
+from nbdist.runtime.interrupts import Aborted, Mismatch, check_aborted, shield
 from nbdist.traffic import Label
 
 _ADVICE = "Every member of a group must make the same calls, in the same order, with equal sizes."

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from nbdist._torch import comm as private
-from nbdist.comm.calls import Call
+from nbdist.compat.calls import Call
 from nbdist.traffic import Label
 from nbdist.traffic.links import apportion
 

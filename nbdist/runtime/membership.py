@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
-from nbdist.comm.interrupts import check_aborted
+from nbdist.runtime.interrupts import check_aborted
 
 if TYPE_CHECKING:
     from nbdist.plan import Workers

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from nbdist.comm.frames import main_stack
+from nbdist.runtime.frames import main_stack
 
 
 class Aborted(RuntimeError):

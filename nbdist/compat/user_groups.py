@@ -14,13 +14,14 @@ from typing import Any
 import torch.distributed as dist
 
 from nbdist._torch import comm as private
-from nbdist.comm import board, groups, pending
-from nbdist.comm.deadlock import Wait
-from nbdist.comm.gloo import drain, sever
-from nbdist.comm.interrupts import Aborted, shield
-from nbdist.comm.membership import poll, world
+from nbdist.comm import groups, pending
 from nbdist.comm.nccl import nccl_backends
-from nbdist.comm.waits import blocked_on, count_call
+from nbdist.compat import board
+from nbdist.compat.gloo import drain, sever
+from nbdist.runtime.deadlock import Wait
+from nbdist.runtime.interrupts import Aborted, shield
+from nbdist.runtime.membership import poll, world
+from nbdist.runtime.waits import blocked_on, count_call
 
 # Members that have agreed to connect do so at once, unless one dies just then.
 _CONNECT = timedelta(seconds=30)

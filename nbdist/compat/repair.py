@@ -14,10 +14,12 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from nbdist._torch import comm as private
-from nbdist.comm import attribution, groups, stepping, user_groups, waits
-from nbdist.comm.attribution import Replica
+from nbdist.comm import groups
 from nbdist.comm.groups import Group
-from nbdist.comm.membership import world
+from nbdist.compat import attribution, stepping, user_groups
+from nbdist.compat.attribution import Replica
+from nbdist.runtime import waits
+from nbdist.runtime.membership import world
 
 _built: Counter[tuple[Any, ...]] = Counter()
 
