@@ -13,8 +13,8 @@ import torch.distributed as dist
 from nbdist._torch import comm as private
 from nbdist.comm import meter, pending
 from nbdist.compat import attribution, user_groups
-from nbdist.compat.board import OPEN
 from nbdist.compat.calls import READERS, Call
+from nbdist.compat.checker import OPEN
 from nbdist.compat.user_groups import UserGroup
 from nbdist.runtime import waits
 from nbdist.runtime.deadlock import Wait
@@ -25,7 +25,7 @@ _ADVICE = "Every member of a group must make the same calls, in the same order, 
 _releasable = False
 
 
-class Turn(NamedTuple):
+class StreamPlace(NamedTuple):
     """A call's place on one stream, which it shares with ``peers``."""
 
     stream: str
@@ -68,19 +68,19 @@ def _around(read: Any, names: list[str], proceed: Callable[..., Any], args: list
         if kind is None or not group.others:
             return proceed(*args)
         origin = attribution.origin(call, _caller())
-        turn = _take_turn(group, call)
-        describe = partial(_describe, group, call, turn)
+        place = _take_place(group, call)
+        describe = partial(_describe, group, call, place)
         try:
             with waits.blocked_on(describe):
                 result = proceed(*args)
         except Exception:
-            _give_up_turn(group, turn)
+            _give_up_place(group, place)
             check_aborted(call.signature)
             raise
         entry = _record(group, call, origin.label, kind)
-        launched = _track(group, call, turn, private.unbox_work(result), kind, describe, entry)
+        launched = _track(group, call, place, private.unbox_work(result), kind, describe, entry)
     if launched is not None:
-        if call.tag is not None and turn is None:
+        if call.tag is not None and place is None:
             launched.then = partial(_found_sender, group, call, origin.label)
         elif launched.on_host:
             _arrange_wait(launched, call, origin.waiter)
@@ -91,10 +91,10 @@ def _caller() -> FrameType | None:
     return sys._getframe(2).f_back  # past _around, and the kernel that calls it
 
 
-def _take_turn(group: UserGroup, call: Call) -> Turn | None:
+def _take_place(group: UserGroup, call: Call) -> StreamPlace | None:
     """Count the call, and refuse it if a peer has made a different one in its place."""
     if call.tag is None:
-        turn = Turn(group.stream, waits.count_call(group.stream), group.others)
+        place = StreamPlace(group.stream, waits.count_call(group.stream), group.others)
     elif peers := [*(call.sends or ()), *(call.recvs or ())]:
         if peers[0] not in range(len(group.members)):  # gloo would read out of bounds
             raise ValueError(f"There is no rank {peers[0]} in a group of {len(group.members)}.")
@@ -102,61 +102,61 @@ def _take_turn(group: UserGroup, call: Call) -> Turn | None:
             return None
         src, dst = (group.me, peers[0]) if call.sends else (peers[0], group.me)
         stream = _pair_stream(group, src, dst, call.tag)
-        turn = Turn(stream, waits.count_call(stream), (peers[0],))
+        place = StreamPlace(stream, waits.count_call(stream), (peers[0],))
     else:
         return None
-    board = group.board
-    if board is None:
-        return turn
+    checker = group.checker
+    if checker is None:
+        return place
     if call.tag is None:
-        board.post(turn.stream, turn.number, call.signature)
-        for peer, theirs in board.read(turn.stream, turn.number, turn.peers).items():
+        checker.post(place.stream, place.number, call.signature)
+        for peer, theirs in checker.read(place.stream, place.number, place.peers).items():
             if theirs != call.signature:
                 me, other = group.members[group.me], group.members[peer]
-                _refuse(group, turn, f"{me} called {call.signature}, but {other} called {theirs}.")
+                _refuse(group, place, f"{me} called {call.signature}, but {other} called {theirs}.")
     for sending, sizes in (
         (True, call.sends),
         (False, call.recvs if call.sends is not None else {}),
     ):
         for peer, size in (sizes or {}).items():
             src, dst = (group.me, peer) if sending else (peer, group.me)
-            stream = turn.stream if call.tag is not None else _pair_stream(group, src, dst, "all")
-            board.post(stream, turn.number, str(size))
-            for theirs in board.read(stream, turn.number, (peer,)).values():
+            stream = place.stream if call.tag is not None else _pair_stream(group, src, dst, "all")
+            checker.post(stream, place.number, str(size))
+            for theirs in checker.read(stream, place.number, (peer,)).values():
                 sent, room = (size, int(theirs)) if sending else (int(theirs), size)
                 if sent > room or (sent < room and call.tag is None):
                     sender, receiver = group.members[src], group.members[dst]
                     _refuse(
-                        group, turn, f"{sender} sends {sent} bytes, but {receiver} expects {room}."
+                        group, place, f"{sender} sends {sent} bytes, but {receiver} expects {room}."
                     )
-    if max(board.states()) > OPEN:
-        _give_up_turn(group, turn)
+    if max(checker.states()) > OPEN:
+        _give_up_place(group, place)
         raise Aborted(f"{call.signature} was abandoned: another member has left the group.")
-    return turn
+    return place
 
 
 def _pair_stream(group: UserGroup, src: int, dst: int, tag: object) -> str:
     return f"{group.stream}/{src}>{dst}/{tag}"
 
 
-def _refuse(group: UserGroup, turn: Turn, problem: str) -> None:
-    _give_up_turn(group, turn)
+def _refuse(group: UserGroup, place: StreamPlace, problem: str) -> None:
+    _give_up_place(group, place)
     group.close(f"An earlier call on this group failed: {problem}")
     raise Mismatch(f"{problem} {_ADVICE}")
 
 
-def _give_up_turn(group: UserGroup, turn: Turn | None) -> None:
-    if turn is not None:
-        waits.calls[turn.stream] = turn.number - 1
-        if (board := group.board) is not None:
-            board.withdraw(turn.stream, turn.number)
+def _give_up_place(group: UserGroup, place: StreamPlace | None) -> None:
+    if place is not None:
+        waits.calls[place.stream] = place.number - 1
+        if (checker := group.checker) is not None:
+            checker.withdraw(place.stream, place.number)
 
 
-def _describe(group: UserGroup, call: Call, turn: Turn | None) -> list[Wait]:
-    if turn is None:
+def _describe(group: UserGroup, call: Call, place: StreamPlace | None) -> list[Wait]:
+    if place is None:
         return [Wait(f"{call.signature} from any trainer", ())]
-    on = group.members if call.tag is None else (group.members[turn.peers[0]],)
-    return [Wait(call.signature, on, turn.stream, turn.number)]
+    on = group.members if call.tag is None else (group.members[place.peers[0]],)
+    return [Wait(call.signature, on, place.stream, place.number)]
 
 
 def _record(group: UserGroup, call: Call, label: Label, backend: str) -> meter.Entry | None:
@@ -190,7 +190,7 @@ class _StreamMark:
 def _track(
     group: UserGroup,
     call: Call,
-    turn: Turn | None,
+    place: StreamPlace | None,
     work: Any,
     kind: str,
     describe: waits.Describe,
@@ -203,13 +203,13 @@ def _track(
         return None
     if work is None:
         return None
-    board = group.board
+    checker = group.checker
 
     def matched() -> bool:
-        if board is None or turn is None:
+        if checker is None or place is None:
             return False
-        theirs = board.read(turn.stream, turn.number, turn.peers)
-        return len(theirs) == len(turn.peers)
+        theirs = checker.read(place.stream, place.number, place.peers)
+        return len(theirs) == len(place.peers)
 
     transfer = call.tag is not None and kind == "gloo"
     launched = pending.Launched(work, describe, kind == "gloo", entry, group, matched, transfer)

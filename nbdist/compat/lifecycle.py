@@ -17,7 +17,7 @@ import torch.distributed as dist
 from nbdist._torch import comm as private
 from nbdist.comm import groups, nccl, pending
 from nbdist.comm.wire import Listener
-from nbdist.compat import default_group, interposer, repair, stepping, user_groups
+from nbdist.compat import default_group, interposer, optimizer_hooks, repair, user_groups
 from nbdist.runtime import interrupts, membership, memory, waits
 from nbdist.runtime.membership import World, world
 
@@ -80,8 +80,8 @@ def start(
         default_group.join(here, interactive)
         _cleanups.extend([user_groups.forget_all, default_group.leave])
         _cleanups.extend(interposer.install(releasable=interactive))
-        _cleanups.extend([*stepping.install(interactive), *repair.install()])
-        _cleanups.append(memory.memory_source(stepping.memory))
+        _cleanups.extend([*optimizer_hooks.install(interactive), *repair.install()])
+        _cleanups.append(memory.memory_source(optimizer_hooks.memory))
         _cleanups.extend(default_group.patch())
         if interactive:
             _cleanups.append(private.patch_group_creation(user_groups.create))
@@ -110,7 +110,7 @@ def on_recovery(callback: Recovery) -> Callable[[], None]:
 def begin_cell() -> None:
     """Bring the default process group back, if an earlier cell destroyed it."""
     default_group.restore()
-    stepping.reset()
+    optimizer_hooks.reset()
     if not interrupts.aborted():
         repair.begin_cell()
 
@@ -119,7 +119,7 @@ def recover(epoch: int, replaced: Collection[str] = ()) -> None:
     """Abandon everything in flight, and connect afresh. All workers call this, when idle."""
     here = world()
     assert _listener is not None
-    stepping.reset()
+    optimizer_hooks.reset()
     interrupts.abort()
     groups.disconnect_all()
     user_groups.close_all()  # an earlier recovery may have been cut short

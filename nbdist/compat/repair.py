@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from nbdist._torch import comm as private
 from nbdist.comm import groups
 from nbdist.comm.groups import Group
-from nbdist.compat import attribution, stepping, user_groups
+from nbdist.compat import attribution, optimizer_hooks, user_groups
 from nbdist.compat.attribution import Replica
 from nbdist.runtime import waits
 from nbdist.runtime.membership import world
@@ -39,7 +39,7 @@ def _register(ddp: Any) -> None:
 
 
 def begin_cell() -> None:
-    for one in (*attribution.replicas.values(), *stepping.progress.values()):
+    for one in (*attribution.replicas.values(), *optimizer_hooks.progress.values()):
         one.active = False  # type: ignore[attr-defined]
 
 
@@ -53,7 +53,7 @@ def repair() -> None:
     for ddp, replica in attribution.replicas.items():
         units[replica.key] = ddp
         active |= {replica.key} if replica.active else set()
-    for optimizer, progress in stepping.progress.items():
+    for optimizer, progress in optimizer_hooks.progress.items():
         if len(progress.ranks) > 1 and progress.active:
             members = tuple(f"trainer{rank}" for rank in progress.ranks)
             shapes = [tuple(p.shape) for p in _parameters(optimizer)]
@@ -140,7 +140,7 @@ def _repair_replicas(ddp: Any, group: Group, found: _Companions) -> None:
             continue
         if set(states) != {(taken, False)}:
             _copy_state(optimizer, group, leader)
-            stepping.progress[optimizer] = stepping.Progress((), taken)
+            optimizer_hooks.progress[optimizer] = optimizer_hooks.OptimizerProgress((), taken)
         _align_schedules(optimizer, group, found)
 
 
@@ -149,7 +149,7 @@ def _repair_shards(optimizer: Optimizer, group: Group, found: _Companions) -> No
     own = _progress(optimizer)
     latest = max(group.share_object(own.steps, "recovery"))
     if own.steps < latest and own.ready:
-        stepping.catch_up(optimizer)
+        optimizer_hooks.catch_up(optimizer)
     if own.torn or own.steps < latest:
         print(
             f"nbdist: optimizer.step() failed on {world().name}, whose shards may now be a step "
@@ -218,8 +218,8 @@ def _epoch(scheduler: Any) -> int:
     return getattr(scheduler, "last_epoch", 0) + sum(map(_epoch, inner))
 
 
-def _progress(optimizer: Optimizer) -> stepping.Progress:
-    return stepping.progress.get(optimizer) or stepping.Progress(())
+def _progress(optimizer: Optimizer) -> optimizer_hooks.OptimizerProgress:
+    return optimizer_hooks.progress.get(optimizer) or optimizer_hooks.OptimizerProgress(())
 
 
 def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:

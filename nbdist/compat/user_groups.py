@@ -16,8 +16,8 @@ import torch.distributed as dist
 from nbdist._torch import comm as private
 from nbdist.comm import groups, pending
 from nbdist.comm.nccl import nccl_backends
-from nbdist.compat import board
-from nbdist.compat.gloo import drain, sever
+from nbdist.compat import checker
+from nbdist.compat.gloo_drain import drain, sever
 from nbdist.runtime.deadlock import Wait
 from nbdist.runtime.interrupts import Aborted, shield
 from nbdist.runtime.membership import poll, world
@@ -42,14 +42,14 @@ class UserGroup:
         self.kinds = {device: backend.name() for device, backend in self.backends.items()}
         self.substitute: dist.ProcessGroup | None = None
         self.boxed: Any = None
-        self.board: board.Board | None = None
+        self.checker: checker.CollectiveChecker | None = None
         self.problem: str | None = None  # why it can't be used
         self.lost = False
         # Held while launching, so that a close sees every call that got past the checks.
         self.launching = threading.RLock()
 
-    def opened(self, calls: board.Board, backends: dict[str, Any]) -> None:
-        self.board, self.backends, self.problem = calls, backends, None
+    def opened(self, calls: checker.CollectiveChecker, backends: dict[str, Any]) -> None:
+        self.checker, self.backends, self.problem = calls, backends, None
         for backend in {id(b): b for b in backends.values() if b.name() == "nccl"}.values():
             # Left to the first call, connecting would wait for the others, and can't be aborted.
             backend.eager_connect_single_device(world().device)
@@ -57,11 +57,11 @@ class UserGroup:
 
     def close(self, problem: str, patience: float = 2) -> None:
         """Refuse further calls, and disconnect in the background. See `drain` for ``patience``."""
-        calls, self.board = self.board, None
+        calls, self.checker = self.checker, None
         self.problem = self.problem or problem
         if calls is None:
             return
-        calls.set_state(board.CLOSED)
+        calls.set_state(checker.CLOSED)
         gloo = next((b for b in self.backends.values() if b.name() == "gloo"), None)
         if gloo is not None and self.others:
             closer = threading.Thread(
@@ -86,7 +86,7 @@ class UserGroup:
         thread.start()
         thread.join(0.5)
 
-    def _disconnect(self, gloo: Any, calls: board.Board, patience: float) -> None:
+    def _disconnect(self, gloo: Any, calls: checker.CollectiveChecker, patience: float) -> None:
         if self.launching.acquire(timeout=1):
             self.launching.release()
         flying = [one for one in pending.every() if one.group is self and not one.is_over()]
@@ -122,7 +122,7 @@ def create(
     """Make a group with its other members. The wait for them can be interrupted and diagnosed."""
     made: list[dist.ProcessGroup] = []
 
-    def connect(store: dist.Store, calls: board.Board) -> None:
+    def connect(store: dist.Store, calls: checker.CollectiveChecker) -> None:
         made.append(group := build(store, _CONNECT))
         private.set_timeout(group, timeout)
         _known[group] = known = UserGroup(group, ranks, timeout)
@@ -196,7 +196,7 @@ def reconnect_all() -> None:
 
 
 def _reconnect(known: UserGroup) -> None:
-    def connect(store: dist.Store, calls: board.Board) -> None:
+    def connect(store: dist.Store, calls: checker.CollectiveChecker) -> None:
         size = len(known.members)
         group = private.build_group(store, known.me, size, known.name, known.kinds, _CONNECT)
         private.set_timeout(group, known.timeout)
@@ -207,7 +207,9 @@ def _reconnect(known: UserGroup) -> None:
 
 
 def _meet(
-    name: str, members: tuple[str, ...], connect: Callable[[dist.Store, board.Board], None]
+    name: str,
+    members: tuple[str, ...],
+    connect: Callable[[dist.Store, checker.CollectiveChecker], None],
 ) -> None:
     """Call ``connect``, which can't be interrupted, on all members or on none."""
     here = world()
@@ -216,7 +218,7 @@ def _meet(
     store = dist.PrefixStore(f"nbdist/{here.epoch}/{stream}/{number}", here.store)
     what = f"new_group of {', '.join(members)}"
     path = here.private_dir / f"calls-{here.epoch}-{name}-{members[0]}-{number}"
-    calls = board.Board(path, members.index(here.name), len(members))
+    calls = checker.CollectiveChecker(path, members.index(here.name), len(members))
     decision = "cancel"
     try:
         with blocked_on(lambda: [Wait(what, members, stream, number)]):

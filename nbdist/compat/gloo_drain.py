@@ -15,25 +15,25 @@ from typing import Any
 import torch
 
 from nbdist.comm.pending import Launched
-from nbdist.compat.board import CLOSED, DRAINED, OPEN, Board
+from nbdist.compat.checker import CLOSED, DRAINED, OPEN, CollectiveChecker
 
 _DRAIN_SECONDS = 10
 _UNUSED_TAG = 0x6E626469
 
 
-def drain(flying: Sequence[Launched], board: Board, patience: float) -> None:
+def drain(flying: Sequence[Launched], checker: CollectiveChecker, patience: float) -> None:
     """Return once nothing moves. Members that haven't closed the group get ``patience`` seconds."""
     began = time.monotonic()
     for one in flying:
         if one.matched():
             one.watch().wait(max(0, began + _DRAIN_SECONDS - time.monotonic()))
     # A call that only some members have launched moves its first messages, and then stalls.
-    partial = len(board.states()) > 2 and not all(one.is_over() for one in flying)
+    partial = len(checker.states()) > 2 and not all(one.is_over() for one in flying)
     if partial:
         _await_stillness()
-    board.set_state(DRAINED)
+    checker.set_state(DRAINED)
     while True:
-        states, waited = board.states(), time.monotonic() - began
+        states, waited = checker.states(), time.monotonic() - began
         if not (OPEN in states and waited < patience) and not (
             CLOSED in states and waited < _DRAIN_SECONDS
         ):

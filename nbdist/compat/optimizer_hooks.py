@@ -23,7 +23,7 @@ from nbdist.runtime.membership import world
 
 
 @dataclass
-class Progress:
+class OptimizerProgress:
     """How far one optimizer has got on this trainer."""
 
     ranks: tuple[int, ...]  # who holds the other shards of its DTensors; empty if it has none
@@ -34,7 +34,7 @@ class Progress:
     aside: bool = False  # it last stepped outside the main thread, so its tensors can't be read
 
 
-progress: "weakref.WeakKeyDictionary[Optimizer, Progress]" = weakref.WeakKeyDictionary()
+progress: "weakref.WeakKeyDictionary[Optimizer, OptimizerProgress]" = weakref.WeakKeyDictionary()
 _interactive = False
 _catching_up = False
 _outermost: FrameType | None = None
@@ -73,7 +73,9 @@ def _before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any])
     frame = sys._getframe(1)
     if _outermost is not None and interrupts.is_running(_outermost, frame):
         return  # one optimizer's step calls another's
-    own = progress.get(optimizer) or progress.setdefault(optimizer, Progress(_mesh(optimizer)))
+    own = progress.get(optimizer) or progress.setdefault(
+        optimizer, OptimizerProgress(_mesh(optimizer))
+    )
     own.active, own.aside = True, threading.current_thread() is not threading.main_thread()
     # A closure runs forward and backward inside the step, which must stay interruptible.
     plain = not any(callable(one) for one in (*args[1:], *kwargs.values()))

@@ -20,7 +20,7 @@ _ENTRY = struct.Struct("<IQ84s")  # a hash of the stream, the call's number on i
 _KEY_BYTES = 12
 
 
-class Board:
+class CollectiveChecker:
     def __init__(self, path: Path, me: int, size: int) -> None:
         self._path, self._me, self._size = path, me, size
         length = size + _SLOTS * size * _ENTRY.size
