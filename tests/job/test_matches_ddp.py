@@ -36,9 +36,10 @@ def test_float32_losses_and_first_gradients(cluster, plan):
     def run():
         twins = Twins(plan, dtype=torch.float32)
         twins.both(gradients)
-        twins.train(20, lambda side, n: accumulating_step(side, n) if n < 2 else ())
+        twins.train(20, accumulating_step)  # compares each step's loss
+        return twins.job.step
 
-    cluster.call(run)
+    assert cluster.call(run) == {"trainer0": 20, "trainer1": 20}
 
 
 @every_plan
