@@ -57,6 +57,7 @@ _last_optimizer: int | None = None  # if a plain optimizer, and not a job, began
 jobs: set[str] = set()
 """The open jobs. They number the steps, so `reset` doesn't."""
 _moved = False  # whether anything has been recorded in this step
+_paused = False
 
 
 def record(
@@ -80,22 +81,30 @@ def record(
     add([(route, bytes, bytes if payload is None else payload), _step, time.time(), wait, False])
 
 
+def pause(paused: bool) -> None:
+    """While paused, transfers, marks and steps leave no trace."""
+    global _paused
+    _paused = paused
+
+
 def set_step(step: int) -> None:
     """Later transfers belong to ``step``."""
     global _step, _last_optimizer
-    _step, _last_optimizer = step, None
+    if not _paused:
+        _step, _last_optimizer = step, None
 
 
 def count_step(optimizer: int) -> None:
     """A plain optimizer has stepped. Several in a row, with no traffic between, are one step."""
     global _step, _last_optimizer, _moved
-    if _moved or _last_optimizer in (None, optimizer):
+    if not _paused and (_moved or _last_optimizer in (None, optimizer)):
         _step, _last_optimizer, _moved = _step + 1, optimizer, False
 
 
 def mark(text: str) -> None:
     """Note a plan edit at the current step."""
-    _marks.append(Mark(_step, text))
+    if not _paused:
+        _marks.append(Mark(_step, text))
 
 
 def report(cursors: dict[str, tuple[str, int]] | None = None) -> Report:
@@ -130,6 +139,8 @@ def entry(transfer: Collective | Received) -> Entry:
 
 def add(new: Entry) -> None:
     global _moved
+    if _paused:
+        return
     _moved = True
     _entries.append(new)
     if len(_entries) > _BATCH:

@@ -50,6 +50,16 @@ def calibrate() -> Hardware:
     return everyone.share_object(hardware, "calibrating")[0]
 
 
+def all_reduce_speed() -> tuple[float, float]:
+    """*Together.* A hop's latency and the bus bandwidth among all trainers, on their devices."""
+    here = comm.world()
+    everyone = comm.group(range(len(here.trainers)), "calibration")
+    with torch.device(here.device):
+        clock = _Clock(everyone, here.device)
+        latency, _, bandwidth = _link(clock, everyone, here.device.type == "cuda")
+    return latency, bandwidth
+
+
 class _Clock:
     def __init__(self, everyone: comm.Group, device: torch.device) -> None:
         self._everyone, self._device = everyone, device
