@@ -26,7 +26,7 @@ from nbdist.cluster.shipping import Holdings, Shipper
 from nbdist.cluster.status import Status, collect
 from nbdist.cluster.visit import Visit
 from nbdist.plan import PlanError
-from nbdist.worker.packing import Packer
+from nbdist.rpc.serializer import Packer
 from nbdist.worker.streams import read_log
 
 _REQUESTS = "nbdist.worker.requests"

@@ -13,7 +13,7 @@ from nbdist.cluster.errors import ClusterError, WorkerError
 from nbdist.cluster.launch import Launcher
 from nbdist.cluster.output import Output
 from nbdist.cluster.widgets import WidgetRelay
-from nbdist.worker.link import Link
+from nbdist.rpc.zmq_link import ZmqLink
 from nbdist.worker.messages import Failure
 from nbdist.worker.streams import STREAMS
 
@@ -72,7 +72,7 @@ class Hub:
         self._ids = itertools.count(1)
         self._unshown: set[Output] = set()
         self._widgets = WidgetRelay(self._to_widget)
-        self._link = Link(zmq.ROUTER, self._receive, self._tick)
+        self._link = ZmqLink(zmq.ROUTER, self._receive, self._tick)
         try:
             launcher.open(self._link.socket, self._on_exit)
         except BaseException:

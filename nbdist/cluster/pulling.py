@@ -6,8 +6,8 @@ from typing import Any
 
 from nbdist.cluster.errors import ClusterError
 from nbdist.cluster.visit import Visit
+from nbdist.rpc.serializer import Packed
 from nbdist.worker.names import Shipment
-from nbdist.worker.packing import Packed
 
 Parcel = tuple[Packed, Packed | None]  # a value, and this worker's shards of its DTensors
 

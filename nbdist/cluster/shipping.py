@@ -14,9 +14,9 @@ from typing import Any
 from nbdist.cluster.errors import ClusterError
 from nbdist.cluster.reads import Reads, names_in_code
 from nbdist.cluster.screen import ipython
+from nbdist.rpc.serializer import Packer
 from nbdist.worker import names as receiver
 from nbdist.worker.names import Entry, Shipment
-from nbdist.worker.packing import Packer
 
 AUTOMATIC_BYTES = 256 * 2**20  # a larger value is sent only by an explicit push
 _FUNCTION_ATTRIBUTES = (

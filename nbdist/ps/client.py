@@ -15,8 +15,8 @@ from nbdist import comm
 from nbdist.plan import Device
 from nbdist.ps import server, transports, wire
 from nbdist.ps.errors import RemoteError, ServerError
-from nbdist.ps.link import Link, unix_address
 from nbdist.ps.pipe import Pipe
+from nbdist.rpc.connection import Link, unix_address
 from nbdist.runtime.membership import poll
 
 _CHECK_SECONDS = 0.5

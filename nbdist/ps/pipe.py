@@ -9,8 +9,8 @@ from torch import Tensor
 
 from nbdist import comm
 from nbdist.ps import wire
-from nbdist.ps.link import Link
 from nbdist.ps.transports import Transport
+from nbdist.rpc.connection import Link
 
 
 class Pipe:

@@ -18,9 +18,9 @@ import torch
 
 from nbdist import comm
 from nbdist.ps.errors import ServerError
-from nbdist.ps.link import Link, close_on_fork, unix_address
 from nbdist.ps.pipe import Pipe
 from nbdist.ps.transports import TRANSPORTS, Ends
+from nbdist.rpc.connection import Link, close_on_fork, unix_address
 
 
 @dataclass

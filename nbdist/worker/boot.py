@@ -38,12 +38,13 @@ class Worker:
     def __init__(self, settings: Settings) -> None:
         import zmq
 
-        from nbdist.worker import link, shell, streams, tasks
+        from nbdist.rpc.zmq_link import ZmqLink
+        from nbdist.worker import shell, streams, tasks
 
         global _current
         _current = self
         self.settings = settings
-        self.link = link.Link(zmq.DEALER, self._receive, self._tick)
+        self.link = ZmqLink(zmq.DEALER, self._receive, self._tick)
         paths = {name: log_path(settings.folder, settings.name, name) for name in streams.STREAMS}
         self.streams = streams.Streams(paths, self.link.send)
         self.tasks = tasks.Tasks(self.link.send, self.streams)

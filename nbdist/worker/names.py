@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any
 
-from nbdist.worker.packing import Packed, remember_sources
+from nbdist.rpc.serializer import Packed, remember_sources
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,14 @@ from datetime import timedelta
 import torch.distributed as dist
 import zmq
 
-from nbdist.worker import curve
+from nbdist.worker import zmq_auth
 from nbdist.worker.messages import Settings
 
 
 def connect(settings: Settings, socket: "zmq.Socket[bytes]") -> dist.Store:
     """Secure the link's socket, and return the cluster's store."""
     assert settings.store is not None
-    curve.prove(socket, settings.secret.encode())
+    zmq_auth.prove(socket, settings.secret.encode())
     socket.ipv6 = "[" in settings.endpoint
     socket.tcp_keepalive, socket.tcp_keepalive_idle = 1, 30  # firewalls drop quiet connections
     events = socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)

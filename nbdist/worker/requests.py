@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from nbdist import comm
+from nbdist.rpc.serializer import Packed
 from nbdist.runtime.boundary import Position
 from nbdist.worker import names
 from nbdist.worker.boot import this_worker
 from nbdist.worker.names import Shipment
-from nbdist.worker.packing import Packed
 from nbdist.worker.results import ResultPacker
 from nbdist.worker.tasks import resolve
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from nbdist._torch.cluster import undistributed_state
+from nbdist.rpc.serializer import Packed, Packer
 from nbdist.worker import names, shards
-from nbdist.worker.packing import Packed, Packer
 
 
 class ResultPacker(Packer):

@@ -7,7 +7,7 @@ from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from nbdist.worker.packing import Packed, Packer
+from nbdist.rpc.serializer import Packed, Packer
 
 
 def install(folder: str) -> None:

@@ -17,7 +17,7 @@ import nbdist
 from nbdist.cluster.hosts import protocol
 from nbdist.cluster.hosts.agent import local_assignment
 from nbdist.cluster.hosts.protocol import Address
-from nbdist.worker import curve
+from nbdist.worker import zmq_auth
 from tests.scripts.launching import TORCHRUN, finish, start
 from tests.scripts.network import ADDRESSES, private_network
 from tests.support.kernel import Kernel
@@ -129,7 +129,7 @@ def waiting(monkeypatch):
 
 
 @contextlib.contextmanager
-def mock_host(cluster, secure=lambda socket: curve.prove(socket, SECRET.encode()), **changes):
+def mock_host(cluster, secure=lambda socket: zmq_auth.prove(socket, SECRET.encode()), **changes):
     """Ask to join, and give the answer: None if the connection is closed instead."""
     hello = {
         "versions": protocol.versions(), "index": None, "name": "mock", "folder": "/nowhere",
@@ -149,7 +149,7 @@ def mock_host(cluster, secure=lambda socket: curve.prove(socket, SECRET.encode()
 
 def test_a_host_needs_the_secret_and_not_just_the_notebooks_public_key(waiting):
     def with_other_keys(socket):
-        curve.prove(socket, SECRET.encode())
+        zmq_auth.prove(socket, SECRET.encode())
         socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
 
     for secure in with_other_keys, lambda socket: None:

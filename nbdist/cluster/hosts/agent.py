@@ -25,7 +25,7 @@ from nbdist.cluster.hosts import protocol
 from nbdist.cluster.hosts.protocol import Address
 from nbdist.cluster.launch import Supervisor
 from nbdist.runtime import network
-from nbdist.worker import curve
+from nbdist.worker import zmq_auth
 from nbdist.worker.messages import Settings
 from nbdist.worker.streams import STREAMS
 
@@ -53,7 +53,7 @@ class Agent:
             context.destroy(linger=0)
 
     def _serve(self, socket: "zmq.Socket[bytes]") -> None:
-        curve.prove(socket, self._secret)
+        zmq_auth.prove(socket, self._secret)
         protocol.watch_peer(socket)
         events = socket.get_monitor_socket(
             zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED

@@ -15,9 +15,9 @@ import zmq
 from nbdist.cluster import devices
 from nbdist.cluster.hosts import protocol
 from nbdist.cluster.hosts.protocol import Address
+from nbdist.rpc.zmq_link import ZmqLink
 from nbdist.runtime import network
-from nbdist.worker import curve
-from nbdist.worker.link import Link
+from nbdist.worker import zmq_auth
 from nbdist.worker.messages import log_path
 
 _ANYWHERE = "192.0.2.1"  # reserved for examples, so the way there is the default route
@@ -74,15 +74,15 @@ class HostLauncher:
         self._due: dict[str, int] = {}  # workers to start, with their epochs
         self._running: set[str] = set()
         self._unsent: dict[str, dict[str, tuple[int, str]]] = {}
-        self._link = Link(zmq.ROUTER, self._receive, self._tick, json.loads)
+        self._link = ZmqLink(zmq.ROUTER, self._receive, self._tick, json.loads)
         self._link.socket.router_mandatory = True
         protocol.watch_peer(self._link.socket)
         with contextlib.ExitStack() as undo:
             undo.callback(self._link.close)
-            self._gates = [curve.Gate(self._link.socket, self._secret)]
-            undo.callback(self._gates[0].close)
-            self._gates.append(curve.Gate(socket, self._cluster_secret()))
-            undo.callback(self._gates[1].close)
+            self._authenticators = [zmq_auth.Authenticator(self._link.socket, self._secret)]
+            undo.callback(self._authenticators[0].close)
+            self._authenticators.append(zmq_auth.Authenticator(socket, self._cluster_secret()))
+            undo.callback(self._authenticators[1].close)
             try:
                 self._port = self._bind(self._link.socket, 0)
                 self._ports = {"link_port": self._bind(socket, 1), "store_port": self._open_store()}
@@ -119,8 +119,8 @@ class HostLauncher:
                 host.agent = None
             self._link.socket.linger = 1000
 
-        for gate in self._gates:
-            gate.close()
+        for authenticator in self._authenticators:
+            authenticator.close()
         self._link.soon(dismiss)
         self._link.close()
         del self._store

@@ -20,15 +20,15 @@ def _keys(secret: bytes, role: str) -> tuple[bytes, bytes]:
 
 
 def prove(socket: "zmq.Socket[bytes]", secret: bytes) -> None:
-    """Prepare a socket that will connect to a `Gate`."""
+    """Prepare a socket that will connect to an `Authenticator`."""
     socket.curve_serverkey = _keys(secret, "notebook")[0]
     socket.curve_publickey, socket.curve_secretkey = _keys(secret, "host")
 
 
-class Gate:
+class Authenticator:
     """Lets only those who know ``secret`` connect to a socket. Make it before binding that.
 
-    A context can have one gate.
+    A context can have only one.
     """
 
     def __init__(self, socket: "zmq.Socket[bytes]", secret: bytes) -> None:
@@ -38,7 +38,7 @@ class Gate:
         self._requests = socket.context.socket(zmq.REP)
         self._requests.bind(_ZAP)
         self._open = True
-        self._thread = threading.Thread(target=self._judge, name="nbdist-gate", daemon=True)
+        self._thread = threading.Thread(target=self._judge, name="nbdist-zmq-auth", daemon=True)
         self._thread.start()
 
     def close(self) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 import zmq
 
 
-class Link:
+class ZmqLink:
     """A ZeroMQ socket with the thread that owns it. Any thread may `send`; none ever blocks.
 
     ``receive(message, sender)`` runs on that thread. So does ``tick()``, after each burst of work:

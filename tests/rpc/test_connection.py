@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from nbdist.ps.link import Link, unix_address
+from nbdist.rpc.connection import Link, unix_address
 
 
 @pytest.fixture
