@@ -3,12 +3,10 @@
 import contextlib
 import itertools
 import json
-import socket
 import threading
 import time
 import uuid
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from nbdist import comm
@@ -16,7 +14,7 @@ from nbdist.plan import Device
 from nbdist.ps import server, transports, wire
 from nbdist.ps.errors import RemoteError, ServerError
 from nbdist.ps.pipe import Pipe
-from nbdist.rpc.connection import Link, unix_address
+from nbdist.rpc.connection import dial
 from nbdist.runtime.membership import poll
 
 _CHECK_SECONDS = 0.5
@@ -278,18 +276,12 @@ def _dial(worker: str, transport: str) -> Pipe:
     with comm.waiting(f"{worker} to start serving", [worker], served=True):
         poll(lambda: here.store.check([server.card_key(worker)]), f"Connecting to {worker}")
     card = json.loads(here.store.get(server.card_key(worker)))
-    if kind.needs_one_host:
-        connection = socket.socket(socket.AF_UNIX)
-    else:
-        connection = socket.create_connection(tuple(card["address"]), timeout=15)
-    link, name = Link(connection), uuid.uuid4().hex
+    name, folder = uuid.uuid4().hex, here.private_dir if kind.needs_one_host else None
+    link = dial(card, here.secret, (here.name, transport, name), folder)
     try:
-        if link.local:
-            with unix_address(Path(here.private_dir, Path(card["socket"]).name)) as address:
-                connection.connect(address)
-        else:
-            link.authenticate(here.secret + card["token"].encode(), accepted=False)
-        link.send((here.name, transport, name))
+        with comm.waiting(f"{worker} to accept a connection", [worker], served=True):
+            poll(lambda: link.readable(_CHECK_SECONDS), f"Connecting to {worker}")
+        link.receive()  # its signature proves that the server knows the secret
         return Pipe(link, kind(transports.Ends(name, 0, worker)))
     except BaseException:
         link.close()

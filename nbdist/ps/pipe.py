@@ -1,29 +1,27 @@
-"""One end of a connection: messages that hold tensors, over a link and a transport."""
+"""One end of a connection: messages that hold tensors, over a socket and a transport."""
 
 import os
 import threading
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
-
 from nbdist import comm
 from nbdist.ps import wire
 from nbdist.ps.transports import Transport
-from nbdist.rpc.connection import Link
+from nbdist.rpc import serializer
+from nbdist.rpc.connection import Connection
 
 
 class Pipe:
     """Any thread may send, and one receives. Messages arrive whole and in order, or not at all."""
 
-    def __init__(self, link: Link, transport: Transport) -> None:
+    def __init__(self, link: Connection, transport: Transport) -> None:
         self.link, self._transport = link, transport
         self._lock = threading.RLock()
 
     def send(self, header: tuple[Any, ...], body: Any) -> int:
         """Send ``header``, which is plain data, and ``body``. Returns the bytes of its tensors."""
-        tensors: list[Tensor] = []
-        plain = wire.split(body, tensors)
+        plain, tensors = serializer.split_message(body)
         specs = [wire.spec_of(tensor) for tensor in tensors]
         with comm.shield(), self._lock:
             note, fds = self._transport.pack(tensors)
@@ -42,7 +40,7 @@ class Pipe:
         finally:
             for fd in fds:
                 os.close(fd)
-        return header, lambda: wire.join(plain, tensors)
+        return header, lambda: serializer.join(plain, tensors)
 
     def trim(self) -> None:
         with self._lock:

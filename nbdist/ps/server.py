@@ -2,8 +2,6 @@
 
 import contextlib
 import json
-import secrets
-import socket
 import threading
 import traceback
 from collections import Counter
@@ -11,7 +9,6 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,7 +17,7 @@ from nbdist import comm
 from nbdist.ps.errors import ServerError
 from nbdist.ps.pipe import Pipe
 from nbdist.ps.transports import TRANSPORTS, Ends
-from nbdist.rpc.connection import Link, close_on_fork, unix_address
+from nbdist.rpc.connection import Connection, Listener
 
 
 @dataclass
@@ -50,20 +47,9 @@ def start_server() -> None:
         if _serving is here:
             return
         _serving = here
-    token = secrets.token_hex(16)
-    path = Path(here.private_dir, f"{here.name}-{token[:6]}.sock")
-    near = socket.socket(socket.AF_UNIX)
-    with unix_address(path) as address:
-        near.bind(address)
-    near.listen(128)
-    family = socket.AF_INET6 if ":" in here.address else socket.AF_INET
-    far = socket.create_server((here.address, 0), family=family, backlog=128)
-    for listener in near, far:
-        close_on_fork(listener)
-        _start(_accept, listener, here.secret + token.encode())
+    listener = Listener(here.address, here.secret, partial(_start, _serve), here.private_dir)
     comm.on_abort(_wake_all)
-    card = {"socket": path.name, "address": far.getsockname()[:2], "token": token}
-    here.store.set(card_key(here.name), json.dumps(card))
+    here.store.set(card_key(here.name), json.dumps(listener.card))
 
 
 def caller() -> str:
@@ -112,17 +98,10 @@ def _start(target: Callable[..., None], *args: Any) -> None:
     threading.Thread(target=target, args=args, name="nbdist-ps", daemon=True).start()
 
 
-def _accept(listener: socket.socket, key: bytes) -> None:
-    while listener.fileno() >= 0:
-        with contextlib.suppress(ConnectionError):
-            _start(_serve, Link(listener.accept()[0]), key)
-
-
-def _serve(link: Link, key: bytes) -> None:
+def _serve(link: Connection, hello: tuple[str, str, str]) -> None:
+    name, transport, connection = hello
     try:
-        if not link.local:
-            link.authenticate(key, accepted=True)
-        (name, transport, connection), _ = link.receive()
+        link.send("welcome")
         session = _Session(name, Pipe(link, TRANSPORTS[transport](Ends(connection, 1, name))))
     except (OSError, RuntimeError):
         link.close()

@@ -1,4 +1,8 @@
-"""Pickling of users' values: code goes by value, and tensors go beside the pickle, uncopied."""
+"""The serializer of objects that hold tensors: code goes by value, and tensors beside the pickle.
+
+A `Packer` gives the tensors as buffers of bytes, uncopied. `split` gives the tensors themselves,
+for a caller that has its own way to send them, or needs them in an autograd graph.
+"""
 
 import io
 import linecache
@@ -6,7 +10,7 @@ import marshal
 import pickle
 import sys
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +18,7 @@ import cloudpickle
 
 # A received tensor below this size gets memory of its own, which is aligned and can be resized.
 _COPY_BELOW = 16 * 2**20
+_PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, tuple, list, dict})
 
 
 @dataclass(frozen=True)
@@ -39,15 +44,16 @@ class Packer(cloudpickle.Pickler):
     """Pickles values one after another; an object that several of them hold stays one object.
 
     A GPU tensor arrives on the receiver's own device if ``keep_on_gpu``, and otherwise on the CPU.
+    With ``in_band``, buffers are copied into the pickle.
     """
 
     keep_on_gpu = False
 
-    def __init__(self) -> None:
+    def __init__(self, in_band: bool = False) -> None:
         self._file = io.BytesIO()
         self._buffers: list[pickle.PickleBuffer] = []
         self.sources: dict[str, list[str]] = {}
-        super().__init__(self._file, protocol=5, buffer_callback=self._buffers.append)
+        super().__init__(self._file, 5, None if in_band else self._buffers.append)
 
     @property
     def nbytes(self) -> int:
@@ -59,6 +65,11 @@ class Packer(cloudpickle.Pickler):
     def pack(self, value: Any) -> Packed:
         self.dump(value)
         return self.packed()
+
+    def dumps(self, value: Any) -> bytes:
+        """The pickle alone, which is all there is with ``in_band``."""
+        self.dump(value)
+        return self._file.getvalue()
 
     def cell_name(self, filename: str) -> str:
         """What the receiver's tracebacks are to call the cell that was compiled as ``filename``."""
@@ -87,6 +98,85 @@ class Packer(cloudpickle.Pickler):
             self.keep_on_gpu and tensor.device.type != "cpu",
         )
         return _tensor, arguments, vars(tensor) or None, None, None, _set_attributes
+
+
+def split(value: Any, emptied: Iterable[Any] = ()) -> tuple[bytes, list[Any]]:
+    """The pickle of ``value`` without its tensors, and those, each once and as they are.
+
+    The containers in ``emptied`` arrive empty.
+    """
+    splitter = _ObjectSplitter(emptied)
+    return splitter.dumps(value), splitter.tensors
+
+
+def split_message(value: Any) -> tuple[bytes, list[Any]]:
+    """Like `split`, but it takes tensors only out of tuples, lists and dicts, dense and detached.
+
+    Other objects are pickled whole, so that they arrive as they were, in memory of their own.
+    """
+    splitter = _MessageSplitter(file := io.BytesIO())
+    splitter.dump(value)
+    return file.getvalue(), splitter.tensors
+
+
+def join(stream: bytes, tensors: Sequence[Any]) -> Any:
+    """The inverse of `split` and `split_message`."""
+    return _Joiner(stream, tensors).load()
+
+
+class _ObjectSplitter(Packer):
+    def __init__(self, emptied: Iterable[Any]) -> None:
+        super().__init__(in_band=True)
+        self.tensors: list[Any] = []
+        self._numbers: dict[int, int] = {}
+        self._emptied, self._tensor = set(map(id, emptied)), sys.modules["torch"].Tensor
+
+    def persistent_id(self, obj: Any) -> int | None:
+        if not isinstance(obj, self._tensor):
+            return None
+        if self._numbers.setdefault(id(obj), len(self.tensors)) == len(self.tensors):
+            self.tensors.append(obj)
+        return self._numbers[id(obj)]
+
+    def reducer_override(self, obj: Any) -> Any:
+        return (type(obj), ()) if id(obj) in self._emptied else super().reducer_override(obj)
+
+
+class _MessageSplitter(pickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, protocol=5)
+        self.tensors: list[Any] = []
+        self._torch = sys.modules["torch"]
+
+    def persistent_id(self, obj: Any) -> int | tuple[Any, ...] | bytes | None:
+        """A dense tensor's number, a sparse one's parts, or another object's pickle."""
+        if type(obj) in _PLAIN:
+            return None
+        torch = self._torch
+        if isinstance(obj, torch.Tensor) and obj.layout is torch.strided:
+            plain = type(obj) is torch.Tensor and not obj.requires_grad
+            self.tensors.append(obj if plain else obj.detach())
+            return len(self.tensors) - 1
+        if isinstance(obj, torch.Tensor) and obj.is_sparse:
+            obj = obj.detach().coalesce()
+            return obj.indices(), obj.values(), tuple(obj.shape)
+        packer = Packer(in_band=True)
+        packer.keep_on_gpu = True
+        return packer.dumps(obj)
+
+
+class _Joiner(pickle.Unpickler):
+    def __init__(self, stream: bytes, tensors: Sequence[Any]) -> None:
+        super().__init__(io.BytesIO(stream))
+        self._tensors = tensors
+
+    def persistent_load(self, pid: int | tuple[Any, ...] | bytes) -> Any:
+        if isinstance(pid, int):
+            return self._tensors[pid]
+        if isinstance(pid, bytes):
+            return pickle.loads(pid)
+        torch = sys.modules["torch"]
+        return torch.sparse_coo_tensor(*pid, is_coalesced=True, check_invariants=False)
 
 
 def remember_sources(sources: Iterable[tuple[str, list[str]]]) -> None:

@@ -14,7 +14,7 @@ from nbdist import comm, ps
 from nbdist._torch import autograd
 from nbdist._torch import ps as private
 from nbdist.ps import wire
-from nbdist.ps.remote import packing
+from nbdist.rpc import serializer
 
 if TYPE_CHECKING:
     from nbdist.ps.remote.caller import Caller, Shipment
@@ -33,7 +33,7 @@ class Pending:
             for name, value in vars(caller.module).items()
             if isinstance(value, Tensor) and value.requires_grad
         }
-        structure, self._inputs = packing.pack((args, kwargs, derived))
+        structure, self._inputs = serializer.split((args, kwargs, derived))
         self._grad_enabled = torch.is_grad_enabled()
         self._result: list[Any] = []
         kind = call.here.type
@@ -84,7 +84,7 @@ class Pending:
         if self._grad_enabled and any(wanted):
             with torch.enable_grad():
                 outputs = call.attach(self._inputs, outputs, wanted)
-        return packing.unpack(structure, outputs)
+        return serializer.join(structure, outputs)
 
 
 class _Call:

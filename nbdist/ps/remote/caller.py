@@ -14,10 +14,10 @@ from nbdist._torch import autograd
 from nbdist._torch import ps as private
 from nbdist.plan import Device
 from nbdist.ps import wire
-from nbdist.ps.remote import packing
 from nbdist.ps.remote.call import Pending
 from nbdist.ps.remote.mirror import Mirror
 from nbdist.ps.remote.replica import Replica
+from nbdist.rpc import serializer
 
 # The collector may run in the middle of a send, so what it frees is reported by a later call.
 _orphans: list[ps.Handle] = []
@@ -95,7 +95,7 @@ class Caller:
 
 def skeleton_of(module: nn.Module) -> tuple[bytes, list[Tensor]]:
     """The module's own hooks stay with the caller, and run around the remote forward."""
-    return packing.pack(module, emptied=private.hook_tables(module))
+    return serializer.split(module, emptied=private.hook_tables(module))
 
 
 def close_orphans() -> None:

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from nbdist import comm
 from nbdist.ps import server
-from nbdist.ps.remote import packing
 from nbdist.ps.remote.mirror import Changes, Mirror
+from nbdist.rpc import serializer
 
 _thread = threading.local()
 
@@ -52,7 +52,7 @@ class Replica:
         self._keys = {
             n: key for n, i in enumerate(parameters) if isinstance(key := sources[i], str)
         }
-        self._module = packing.unpack(skeleton, tensors)
+        self._module = serializer.join(skeleton, tensors)
         self._mirror = Mirror(self._module, all_tensors=False, parameters=shelf is None)
         self._mirror.changes()
         self._graphs: dict[int, _Graph] = {}
@@ -81,7 +81,7 @@ class Replica:
         ]
         before = self._random_state() if replaying else None
         with self._running(), torch.set_grad_enabled(grad_enabled):
-            args, kwargs, attributes = packing.unpack(structure, [one.clone() for one in inputs])
+            args, kwargs, attributes = serializer.join(structure, [one.clone() for one in inputs])
             vars(self._module).update(attributes)
             dtype = getattr(torch, autocast) if autocast else None
             with torch.autocast(self._device.type, dtype, enabled=autocast is not None):
@@ -91,7 +91,7 @@ class Replica:
                 "This remote module draws random numbers, which checkpointing on the trainer "
                 "can't replay. Put the checkpoint inside the module."
             )
-        structure, outputs = packing.pack(result)
+        structure, outputs = serializer.split(result)
         if grad_enabled and any(output.requires_grad for output in outputs):
             self._graphs[call] = _Graph(step, inputs, outputs)
         on_gpu = self._device.type != "cpu"

@@ -14,7 +14,7 @@ from torch import Tensor
 from nbdist.ps.transports import buffers, segments
 from nbdist.ps.transports.base import Ends, Transport
 from nbdist.ps.wire import Spec, spec_of
-from nbdist.rpc.connection import MAX_FDS
+from nbdist.rpc.framing import MAX_FDS
 
 # Smaller tensors are cheaper to copy than to map.
 _SMALLEST_LOAN = 256 << 10
