@@ -214,9 +214,9 @@ def _tensor(
         else:
             tensor = raw.view(dtype).view(shape).detach()
     if gpu:
-        from nbdist import comm
+        from nbdist.runtime.membership import world
 
-        tensor = tensor.to(comm.world().device)
+        tensor = tensor.to(world().device)
     if parameter:
         return torch.nn.Parameter(tensor, requires_grad)
     return tensor.requires_grad_(requires_grad)

@@ -8,7 +8,7 @@ from datetime import timedelta
 import torch.distributed as dist
 import zmq
 
-from nbdist.worker import zmq_auth
+from nbdist.rpc import zmq_auth
 from nbdist.worker.messages import Settings
 
 

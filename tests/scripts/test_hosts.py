@@ -17,7 +17,7 @@ import nbdist
 from nbdist.cluster.hosts import protocol
 from nbdist.cluster.hosts.agent import local_assignment
 from nbdist.cluster.hosts.protocol import Address
-from nbdist.worker import zmq_auth
+from nbdist.rpc import zmq_auth
 from tests.scripts.launching import TORCHRUN, finish, start
 from tests.scripts.network import ADDRESSES, private_network
 from tests.support.kernel import Kernel

@@ -24,8 +24,8 @@ from nbdist.cluster import devices
 from nbdist.cluster.hosts import protocol
 from nbdist.cluster.hosts.protocol import Address
 from nbdist.cluster.launch import Supervisor
+from nbdist.rpc import zmq_auth
 from nbdist.runtime import network
-from nbdist.worker import zmq_auth
 from nbdist.worker.messages import Settings
 from nbdist.worker.streams import STREAMS
 

@@ -15,9 +15,9 @@ import zmq
 from nbdist.cluster import devices
 from nbdist.cluster.hosts import protocol
 from nbdist.cluster.hosts.protocol import Address
+from nbdist.rpc import zmq_auth
 from nbdist.rpc.zmq_link import ZmqLink
 from nbdist.runtime import network
-from nbdist.worker import zmq_auth
 from nbdist.worker.messages import log_path
 
 _ANYWHERE = "192.0.2.1"  # reserved for examples, so the way there is the default route
