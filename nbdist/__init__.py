@@ -14,7 +14,7 @@ _PUBLIC = {
     "job": ("Job", "distribute"),
     "ps.tables": ("DynamicEmbedding", "DynamicEmbeddingBag", "TableFullError", "hash_strings"),
     "job.script": ("init",),
-    "job.checkpoint": ("CheckpointError",),
+    "checkpoint": ("CheckpointError",),
     "cluster": ("BusyError", "Cluster", "ClusterError", "Run", "WorkerError", "current"),
     "plan.tiles": ("plot_layout",),
     "planner": ("Explanation", "Hardware", "Search", "autoplan", "explain", "search"),

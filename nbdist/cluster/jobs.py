@@ -53,8 +53,8 @@ class JobRequests:
         ``extra`` names variables of the trainers, such as a scheduler, to save with it.
         """
         path, names = os.path.abspath(folder), [extra] if isinstance(extra, str) else list(extra)
-        self.at_boundary("nbdist.job.checkpoint:begin", job, path, names, timeout=timeout)
-        self.at_boundary("nbdist.job.checkpoint:finish", job, timeout=timeout)
+        self.at_boundary("nbdist.checkpoint:begin", job, path, names, timeout=timeout)
+        self.at_boundary("nbdist.checkpoint:finish", job, timeout=timeout)
 
     def logs(self, job: str = "model") -> dict[str, Curve]:
         """What ``job.log`` has recorded: per metric, the steps and the trainers' mean values."""

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from nbdist._torch import autograd
-from nbdist.job import meeting, parameter
-from nbdist.job.store import Slot
+from nbdist.sharding import coordinator, parameter
+from nbdist.sharding.store import Slot
 
 if TYPE_CHECKING:
     from nbdist.job.job import Job
@@ -27,7 +27,7 @@ class Backward:
         self._used = 0
         self._running = self._deferred = False
         self._handles: list[Any] = []
-        meeting.offer(job.uid, "reduce", self._serve)
+        coordinator.offer(job.uid, "reduce", self._serve)
 
     def install(self) -> None:
         """Hook every parameter, frozen ones too: they may be thawed later."""
@@ -98,7 +98,9 @@ class Backward:
         report = self._report()
         if job.lockstep:
             what = f"reducing the gradients of job {job.name!r}"
-            meeting.ask(job.uid, "reduce", urgency=meeting.Urgency.REDUCE, what=what, note=report)
+            coordinator.ask(
+                job.uid, "reduce", priority=coordinator.Priority.REDUCE, what=what, note=report
+            )
         else:
             self._deliver(report[0])
 
@@ -115,11 +117,11 @@ class Backward:
         return [self._used, job.buffers.signature(), job.mesh_store.reducer.report()]
 
     @torch.no_grad()
-    def _serve(self, request: meeting.Request) -> None:
+    def _serve(self, request: coordinator.Request) -> None:
         """A trainer that ran no backward takes part with no gradients."""
         job = self._job
         job.gradients.settle()
-        reports = request.notes or meeting.everyone().share_object(self._report(), "reducing")
+        reports = request.notes or coordinator.everyone().share_object(self._report(), "reducing")
         masks, signatures, details = zip(*reports, strict=True)
         used = 0
         for mask in masks:

@@ -3,14 +3,14 @@
 from typing import Any
 
 from nbdist import comm
-from nbdist.job import meeting
 from nbdist.job.survey import Survey, Target, target
 from nbdist.plan import Plan
+from nbdist.sharding import coordinator
 
 
 def choose_example(own: Any) -> Any:
     """*Together.* The example of the first trainer that has one."""
-    examples = meeting.everyone().share_object(own, "choosing an example")
+    examples = coordinator.everyone().share_object(own, "choosing an example")
     return next((example for example in examples if example is not None), None)
 
 
@@ -20,6 +20,6 @@ def complete(found: Survey, plan: Plan | None, example: Any) -> Target:
     if new.completion is None:
         return new
     own = None if comm.world().rank else new.completion.verdict
-    verdict = meeting.everyone().share_object(own, "completing the plan")[0]
+    verdict = coordinator.everyone().share_object(own, "completing the plan")[0]
     completion = new.completion.following(verdict)
     return Target(new.resolved, new.placements | completion.layouts, completion)

@@ -10,11 +10,12 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from nbdist import comm
-from nbdist.job import checks, completing, materialise, meeting, registry
+from nbdist.job import checks, completing, materialise, registry
 from nbdist.job.forward import Forward
 from nbdist.job.job import Job
 from nbdist.job.survey import Survey, Target, outline, survey, target
 from nbdist.plan import Plan, PlanError
+from nbdist.sharding import coordinator
 
 _WORTH_COLLECTING = 4 << 20
 """Bytes of parameters."""
@@ -102,9 +103,11 @@ def _agree(name: str, found: Survey, first: Target) -> str:
     shapes = [(info.name, info.shape, info.dtype) for info in found.infos]
     texts = repr(shapes), first.resolved.plan.to_json()
     note = [*(zlib.crc32(text.encode()) for text in texts), secrets.token_hex(6)]
-    models, plans, uids = zip(*meeting.together(f"distribute() of job {name!r}", note), strict=True)
+    models, plans, uids = zip(
+        *coordinator.together(f"distribute() of job {name!r}", note), strict=True
+    )
     if len(set(models)) > 1:
-        every = meeting.everyone().share_object(shapes, "comparing models")
+        every = coordinator.everyone().share_object(shapes, "comparing models")
         rank = next(rank for rank, digest in enumerate(models) if digest != models[0])
         odd = sorted(set(every[0]) ^ set(every[rank]))
         detail = f"parameter {odd[0][0]}" if odd else "order of parameters"

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from nbdist import spmd
 from nbdist._torch import autograd
-from nbdist.job import meeting, parameter, saved
 from nbdist.runtime import boundary
+from nbdist.sharding import coordinator, parameter, saved
 
 if TYPE_CHECKING:
     from nbdist.job.job import Job
@@ -41,7 +41,7 @@ class Forward:
         """The outline of a batch, for completing plans: the first that trains, else the first."""
         self._example_trains = example is not None
         self.executor: spmd.Executor | None = None
-        meeting.offer(job.uid, "forward", lambda request: request.notes)
+        coordinator.offer(job.uid, "forward", lambda request: request.notes)
 
     @staticmethod
     def job_of(model: torch.nn.Module) -> Job | None:
@@ -77,7 +77,7 @@ class Forward:
         """A parameter as a compiled program uses it."""
         job, slot = self._job, self._slots[name]
         if slot.store is job.mesh_store:
-            job.loans.write_back(quick=True)  # the forward may have changed the parameter
+            job.unsharded.write_back(quick=True)  # the forward may have changed the parameter
             return job.mesh_store.tile(slot)
         # Each member of the model group pushes the group's gradient, so each pushes its share.
         whole, mesh = parameter.whole(slot.param), job.resolved.mesh
@@ -126,39 +126,41 @@ class Forward:
         if self.example is None or (trains and not self._example_trains):
             self.example, self._example_trains = spmd.abstract(args, kwargs), trains
         self._since_step += 1
-        if self._since_step > 2 and not _graphs and not job.loans.pinned:
+        if self._since_step > 2 and not _graphs and not job.unsharded.pinned:
             boundary.reached(job.lockstep, stepped=False)
         job.buffers.apply()
-        job.loans.write_back()
+        job.unsharded.write_back()
         for store in job.stores:
             store.start_forward()
 
     def _is_compiled(self) -> bool:
         """Model axes need all trainers. One that is alone runs eagerly, on gathered weights."""
         job, mesh = self._job, self._job.resolved.mesh
-        if mesh.count(mesh.model) == 1 or job.loans.pinned:
+        if mesh.count(mesh.model) == 1 or job.unsharded.pinned:
             return False
-        job.loans.sweep()
+        job.unsharded.sweep()
         what = f"starting a forward of job {job.name!r}"
-        urgency = meeting.Urgency.VALUE if autograd.in_backward() else meeting.Urgency.RESULT
-        gatherer, lent = job.mesh_store.gatherer, job.loans.transient()
+        priority = (
+            coordinator.Priority.VALUE if autograd.in_backward() else coordinator.Priority.RESULT
+        )
+        gatherer, lent = job.mesh_store.gatherer, job.unsharded.transient()
         held = [slot.index for slot in job.slots if slot in lent], gatherer.state()
         note = zlib.crc32(repr(held).encode())
-        notes = meeting.ask(job.uid, "forward", urgency=urgency, what=what, note=note)
+        notes = coordinator.ask(job.uid, "forward", priority=priority, what=what, note=note)
         if notes is None:
             return False
         if len(set(notes)) > 1:
             # A trainer in the program's collectives can't serve a gather, so all must need the
             # same ones. One that has read tensors alone would need fewer.
             for key in lent:
-                job.loans.end(key)
+                job.unsharded.end(key)
             gatherer.start_afresh()
         if self.executor is None:
             if job.target.completion is None:
                 job.apply(job.plan)
             completion = job.target.completion
             self.executor = spmd.Executor(
-                job.model, job.resolved, completion, self.tile, meeting.among
+                job.model, job.resolved, completion, self.tile, coordinator.among
             )
         return True
 

@@ -12,19 +12,20 @@ import torch
 from torch import Tensor, nn
 
 from nbdist import comm
-from nbdist.job import checks, completing, meeting, moves, parameter
-from nbdist.job.agreement import Agreement
+from nbdist.job import checks, completing, moves
 from nbdist.job.backward import Backward
 from nbdist.job.buffers import Buffers
 from nbdist.job.forward import Forward
-from nbdist.job.gradient import Gradients
-from nbdist.job.loans import Loans
 from nbdist.job.log import Log
-from nbdist.job.sharded import MeshStore
 from nbdist.job.step import Stepper
-from nbdist.job.store import ParamGroup, Slot, Store
 from nbdist.job.survey import Survey, Target, survey, target
 from nbdist.plan import JobInfo, Layout, Placement, Plan, PlanError, Resolved
+from nbdist.sharding import coordinator, parameter
+from nbdist.sharding.agreement import Agreement
+from nbdist.sharding.gradient import Gradients
+from nbdist.sharding.mesh_store import MeshStore
+from nbdist.sharding.store import ParamGroup, Slot, Store
+from nbdist.sharding.unsharded import UnshardedCache
 
 
 class Job:
@@ -54,7 +55,7 @@ class Job:
         self.intercepted: list[Slot] = []
         self.on_rest: list[Callable[[], None]] = []
         """Called once a step is wholly over: at the next forward, or the end of the cell."""
-        self.agreement, self.loans, self.curves = Agreement(), Loans(), Log()
+        self.agreement, self.unsharded, self.curves = Agreement(), UnshardedCache(), Log()
         self.buffers = Buffers(self.model)
         self.gradients = Gradients(self)
         self.backward = Backward(self)
@@ -83,7 +84,7 @@ class Job:
     def apply(self, plan: Plan | None) -> None:
         """Move to ``plan``, with gradients and optimizer state. A refused plan changes nothing."""
         self.check_open()
-        if self.forward.phase or self.loans.pinned:
+        if self.forward.phase or self.unsharded.pinned:
             raise PlanError("A plan can't change inside forward, backward or job.gathered().")
         found = survey(self.model, self.optimizer, self.reach)
         if list(map(id, found.params)) != [id(slot.param) for slot in self.slots]:
@@ -93,7 +94,7 @@ class Job:
         moves.quiesce(self)
         new = target(found, plan, comm.world().workers, None)
         digest = zlib.crc32(new.resolved.plan.to_json().encode())
-        if len(set(meeting.together(f"job.apply() of job {self.name!r}", digest))) > 1:
+        if len(set(coordinator.together(f"job.apply() of job {self.name!r}", digest))) > 1:
             raise PlanError("The trainers were given different plans. Give each the same one.")
         if new.resolved.mesh.count(new.resolved.mesh.model) > 1:
             new = completing.complete(found, plan, completing.choose_example(self.forward.example))
@@ -139,18 +140,18 @@ class Job:
         """Hold every parameter whole, so that one trainer may use the model alone."""
         self.check_open()
         self.refresh()
-        self.loans.pinned += 1
+        self.unsharded.pinned += 1
         try:
             for slot in self.intercepted:
                 if slot.info.kind != "table":
                     slot.param.detach()
             if self.lockstep:
-                meeting.together(f"job.gathered() of job {self.name!r}")
+                coordinator.together(f"job.gathered() of job {self.name!r}")
             yield
         finally:
-            self.loans.pinned -= 1
-        self.loans.write_back()
-        self.loans.sweep()
+            self.unsharded.pinned -= 1
+        self.unsharded.write_back()
+        self.unsharded.sweep()
 
     def staleness(self) -> dict[str, dict[int, int]]:
         """Per parameter, this trainer's async pushes counted by how many updates they missed."""
@@ -255,8 +256,8 @@ class Job:
 
     def refresh(self) -> None:
         """Hand in what user code has changed, and drop copies that servers may have outrun."""
-        if not self.loans.pinned:
-            self.loans.end_all()
+        if not self.unsharded.pinned:
+            self.unsharded.end_all()
         for store in self.stores:
             store.settle()
 
@@ -266,14 +267,14 @@ class Job:
             return
         self.closed = reason
         self.forward.stop_executor()
-        self.loans.cancel_all()
+        self.unsharded.cancel_all()
         self.gradients.forget()
         for store in self.stores:
             store.abandon()
             for slot in store.slots:
                 store.release(slot)
             store.close()
-        meeting.withdraw(self.uid)
+        coordinator.withdraw(self.uid)
         self.backward.remove()
         self._stop_metering()
         comm.meter.jobs.discard(self.uid)
@@ -331,4 +332,4 @@ def _summary(old: JobInfo, new: Target) -> str:
 
 def _checkpoints() -> Any:
     """Distributed Checkpoint takes a second to import."""
-    return import_module("nbdist.job.checkpoint")
+    return import_module("nbdist.checkpoint")

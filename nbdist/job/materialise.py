@@ -16,10 +16,11 @@ from torch import Tensor, nn
 
 from nbdist import comm
 from nbdist._torch import autograd
-from nbdist.job import moves, parameter
-from nbdist.job.store import Slot
+from nbdist.job import moves
 from nbdist.job.survey import Target
 from nbdist.ps.optimizers import Recipe
+from nbdist.sharding import parameter
+from nbdist.sharding.store import Slot
 
 if TYPE_CHECKING:
     from nbdist.job.job import Job

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from nbdist.job import parameter
-from nbdist.job.link import SlotLink
-from nbdist.job.store import Slot, Store
+from nbdist.job.handler import SlotHandler
 from nbdist.job.survey import Target
+from nbdist.sharding import parameter
+from nbdist.sharding.store import Slot, Store
 
 if TYPE_CHECKING:
     from nbdist.job.job import Job
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 def quiesce(job: Job) -> None:
     """*Together.* Bring everything that is under way into the stores."""
     job.backward.forget_failed()
-    job.loans.end_all()
+    job.unsharded.end_all()
     job.backward.catch_up()
     job.gradients.settle()
     if job.stepper:
@@ -77,7 +77,7 @@ def move(
             slot.store, slot.placement = stores[slot], target.placements[slot.name]
             slot.store.adopt(slot)
             if job.is_intercepted(slot):
-                parameter.hollow(slot.param, SlotLink(job, slot))
+                parameter.free_storage(slot.param, SlotHandler(job, slot))
         for store in job.stores:
             store.slots = [slot for slot in job.slots if slot.store is store]
         job.intercepted = list(filter(job.is_intercepted, job.slots))

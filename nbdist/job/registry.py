@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 
 from nbdist import comm
-from nbdist.job import meeting
 from nbdist.job.job import Job
 from nbdist.plan import JobInfo, Plan, PlanError
+from nbdist.sharding import coordinator
 
 _jobs: dict[str, Job] = {}
 
@@ -57,9 +57,9 @@ def settle() -> None:
     """*Together.* End a cell, serving any trainer that still reads sharded tensors."""
     jobs = open_jobs()
     for job in jobs:
-        job.loans.write_back()
+        job.unsharded.write_back()
     if any(job.intercepted and job.lockstep for job in jobs):
-        meeting.together("the end of the cell")
+        coordinator.together("the end of the cell")
     for job in jobs:
         job.rest()
         job.refresh()
@@ -82,7 +82,7 @@ def _recover(replaced: frozenset[str]) -> None:
         for job in jobs:
             _lose(job, f"{', '.join(lost)} died")
         return
-    everywhere = meeting.everyone().share_object([job.uid for job in jobs], "recovering")
+    everywhere = coordinator.everyone().share_object([job.uid for job in jobs], "recovering")
     for job in sorted(jobs, key=lambda job: job.uid):
         if all(job.uid in uids for uids in everywhere):
             with torch.no_grad():
@@ -110,10 +110,10 @@ def _recover_job(job: Job, replaced: frozenset[str]) -> None:
                 raise
             _lose(job, str(error).rstrip("."))
             return
-    job.loans.end_all()
+    job.unsharded.end_all()
     if torn:
         job.mesh_store.copy_replicas(leader)
-        job.set_step(meeting.everyone().share_object(job.step, "recovering")[leader])
+        job.set_step(coordinator.everyone().share_object(job.step, "recovering")[leader])
         if job.mesh_store.shards and job.mesh_store.rank in torn:
             warnings.warn(
                 f"The optimizer raised on {comm.world().name} alone, so its shards of job "

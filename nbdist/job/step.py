@@ -14,10 +14,10 @@ from torch import Tensor
 
 from nbdist import comm
 from nbdist._torch import autograd
-from nbdist.job import meeting, parameter
-from nbdist.job.link import HeldState
-from nbdist.job.store import ParamGroup, Slot
+from nbdist.job.handler import HeldState
 from nbdist.plan import PlanError, Served
+from nbdist.sharding import coordinator, parameter
+from nbdist.sharding.store import ParamGroup, Slot
 
 if TYPE_CHECKING:
     from nbdist.job.job import Job
@@ -66,7 +66,7 @@ class Stepper:
     def _step(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         job, optimizer = self._job, self._job.optimizer
         job.check_open()
-        if job.loans.pinned:
+        if job.unsharded.pinned:
             raise RuntimeError("optimizer.step() can't run inside job.gathered(). Leave it first.")
         # The user's hooks run out here, where they see whole tensors and not shards.
         before, after = autograd.step_hooks(optimizer)
@@ -105,7 +105,7 @@ class Stepper:
 
     def _commit(self, local_step: Callable[[], None]) -> None:
         job = self._job
-        job.loans.end_all()
+        job.unsharded.end_all()
         job.backward.catch_up()
         job.gradients.settle()
         self.take_replaced_state()
@@ -150,7 +150,7 @@ class Stepper:
 
     def _follow_trainer0(self, groups: list[ParamGroup]) -> list[ParamGroup]:
         mine = [{k: _plain(v) for k, v in group.options.items()} for group in groups]
-        first = meeting.everyone().share_object(mine, "comparing hyperparameters")[0]
+        first = coordinator.everyone().share_object(mine, "comparing hyperparameters")[0]
         changes = [
             {key: value for key, value in theirs.items() if ours.get(key) != value}
             for ours, theirs in zip(mine, first, strict=True)

@@ -13,9 +13,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from nbdist import comm
-from nbdist.job import meeting
-from nbdist.job.attempt import attempt
-from nbdist.job.store import Content, ParamGroup, Slot, Store
 from nbdist.plan import Placement, Resolved, Served
 from nbdist.ps.tables import DynamicEmbedding
 from nbdist.ps.tables.anchor import Local, register
@@ -24,6 +21,9 @@ from nbdist.ps.tables.hosted import HostedLink
 from nbdist.ps.tables.pending import Pending
 from nbdist.ps.tables.rules import Rule
 from nbdist.ps.tables.table import Table
+from nbdist.sharding import coordinator
+from nbdist.sharding.attempt import attempt
+from nbdist.sharding.store import Content, ParamGroup, Slot, Store
 
 if TYPE_CHECKING:
     from nbdist.job.job import Job
@@ -88,7 +88,7 @@ class TableStore(Store):
 
     def quiesce(self) -> None:
         if self._held:
-            meeting.together(f"pausing the tables of job {self.job.name!r}")
+            coordinator.together(f"pausing the tables of job {self.job.name!r}")
         for slot, shared in self._held.items():
             shared.table.catch_up()
             shared.sync()
@@ -283,4 +283,4 @@ def _module(slot: Slot) -> DynamicEmbedding:
 
 
 def _everyone(mine: Any, slot: Slot) -> list[Any]:
-    return meeting.everyone().share_object(mine, f"agreeing on {slot.name}")
+    return coordinator.everyone().share_object(mine, f"agreeing on {slot.name}")

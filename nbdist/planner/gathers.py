@@ -1,6 +1,6 @@
 """Replay a trace against the job's window of gathered buckets, to count the gathers of a step.
 
-This follows `nbdist.job.gather`, `nbdist.job.loans` and `nbdist.job.saved`. Prefetching is left
+This follows `nbdist.sharding.gather`, `unsharded` and `saved`. Prefetching is left
 out: in a steady step it changes when a bucket is gathered, and never how often.
 """
 
@@ -8,11 +8,11 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from nbdist.job import buckets
 from nbdist.plan import Layout, Mesh, ParamInfo
 from nbdist.planner import shards
 from nbdist.planner.division import Division
 from nbdist.planner.trace import Event
+from nbdist.sharding import buckets
 
 
 @dataclass

@@ -3,13 +3,13 @@
 from functools import lru_cache
 from math import prod
 
-from nbdist.job.transfers import shape_of, tiles_of
 from nbdist.plan import Layout, Mesh, ParamInfo, Served
 from nbdist.planner import shards
 from nbdist.planner.explanation import Explanation
 from nbdist.planner.optimizer_state import StateSize
 from nbdist.planner.step import Step
 from nbdist.ps.prediction import mode_of
+from nbdist.sharding.tiles import shape_of, tiles_of
 
 
 def move_bytes(old: Explanation, new: Explanation) -> int:

@@ -20,11 +20,11 @@ from torch import Tensor, nn
 
 from nbdist._torch import autograd
 from nbdist._torch import planner as private
-from nbdist.job import parameter
 from nbdist.plan import ParamInfo, PlanError
 from nbdist.planner import copies
 from nbdist.planner.trace import Call, Event, Lookup, Trace, Work
 from nbdist.ps.tables import DynamicEmbedding
+from nbdist.sharding import parameter
 
 Loss = Callable[[Any], Tensor]
 
@@ -209,7 +209,7 @@ class _Rehearsal:
         self._events.append(Event(what, name, phase, self._held, ticket))
 
     def _pack(self, tensor: Tensor) -> Callable[[], Tensor]:
-        """Mirrors `nbdist.job.saved`: a parameter, a view or a cast of one is not kept."""
+        """Mirrors `nbdist.sharding.saved`: a parameter, a view or a cast of one is not kept."""
         if isinstance(tensor, _Watched):
             return tensor.detach
         name = self._owners.get(private.storage_id(tensor))

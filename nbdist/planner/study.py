@@ -15,7 +15,6 @@ from nbdist import comm, spmd
 from nbdist.job import registry
 from nbdist.job.buffers import Buffers
 from nbdist.job.checks import check_placements
-from nbdist.job.parameter import Intercepted
 from nbdist.job.survey import Survey, Target, survey, target
 from nbdist.plan import ParamInfo, Plan, PlanError, Workers
 from nbdist.planner import copies, optimizer_state
@@ -24,6 +23,7 @@ from nbdist.planner.hardware import Hardware
 from nbdist.planner.rehearsal import Inputs, Loss, rehearse
 from nbdist.planner.step import Step
 from nbdist.planner.trace import Trace
+from nbdist.sharding.parameter import Intercepted
 
 _tracing = threading.RLock()
 """A trace sets modes that are global to the process, and widgets may call from other threads."""

@@ -4,12 +4,12 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from math import ceil, log2
 
-from nbdist.job import buckets
 from nbdist.plan import Mesh
 from nbdist.planner import served, shards
 from nbdist.planner.division import Division, divide
 from nbdist.planner.hardware import Hardware
 from nbdist.planner.step import Step
+from nbdist.sharding import buckets
 
 # What nbdist's own Python costs, in kernel launches.
 _PER_STEP = 20

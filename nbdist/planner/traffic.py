@@ -7,10 +7,10 @@ from math import prod
 
 import numpy as np
 
-from nbdist.job import transfers
 from nbdist.plan import Layout, Mesh, ParamInfo
 from nbdist.planner import served, shards
 from nbdist.planner.step import Step
+from nbdist.sharding import tiles
 from nbdist.traffic import Label, Prediction, Traffic
 
 _ID_BYTES = 8
@@ -114,8 +114,8 @@ class _Ledger:
 
     def _assemble(self, info: ParamInfo, layout: Layout, phase: str, times: int) -> None:
         count = self._mesh.size
-        old = transfers.tiles_of(layout, info.shape, self._mesh)
-        moves = transfers.transfers(old, transfers.whole_on(range(count), info.shape, count))
+        old = tiles.tiles_of(layout, info.shape, self._mesh)
+        moves = tiles.transfers(old, tiles.whole_on(range(count), info.shape, count))
         rows = [(m.sender, m.receiver, m.elements) for m in moves if m.sender != m.receiver]
         if rows:
             src, dst, elements = np.array(rows).T

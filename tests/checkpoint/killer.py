@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 import nbdist
-import nbdist.job.checkpoint.saving
+import nbdist.checkpoint.saving
 from nbdist import comm, ps
 from nbdist.plan import Workers
 

@@ -19,7 +19,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 
 import nbdist
-from nbdist.job.checkpoint import CheckpointError
+from nbdist.checkpoint import CheckpointError
 from tests.checkpoint.jobs import SPREAD, Run
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")

@@ -106,16 +106,16 @@ def test_training_goes_on_after_one_trainer_raises(cluster, hook):
 
 
 LOSE_THE_VOTE = """
-from nbdist.job import meeting
-together = meeting.together
+from nbdist.sharding import coordinator
+together = coordinator.together
 def stopped(what, note=None):
     notes = together(what, note)
     if what.startswith(vote):
-        meeting.together = together
+        coordinator.together = together
         raise RuntimeError("stopped after voting")
     return notes
 if rank == 1:
-    meeting.together = stopped
+    coordinator.together = stopped
 """
 
 

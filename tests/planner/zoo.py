@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import nbdist
-from nbdist.job import buckets
+from nbdist.sharding import buckets
 from tests.job.twins import Net
 
 

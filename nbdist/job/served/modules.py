@@ -9,10 +9,10 @@ from torch import Tensor
 
 from nbdist._torch import autograd
 from nbdist.job.served.route import shelf_key
-from nbdist.job.store import Slot
 from nbdist.plan import Resolved
 from nbdist.ps.remote.caller import Caller, close_orphans
 from nbdist.ps.remote.module import divert, restore
+from nbdist.sharding.store import Slot
 
 if TYPE_CHECKING:
     from nbdist.job.served.store import ServedStore

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from nbdist import comm, ps
-from nbdist.job import meeting
 from nbdist.job.served.route import BUCKET_BYTES, Part, Route, ask
 from nbdist.job.served.tensor import ServedTensor
-from nbdist.job.store import Slot
 from nbdist.plan import Served
 from nbdist.ps import unit
+from nbdist.sharding import coordinator
+from nbdist.sharding.store import Slot
 
 if TYPE_CHECKING:
     from nbdist.job.job import Job
@@ -132,7 +132,7 @@ class Servers:
     def reset(self, tensors: Iterable[ServedTensor]) -> None:
         """*Together.* Let every commit that was sent take effect, and discard the rest."""
         parts = [part for served in tensors for part in served.parts]
-        everyone, first = meeting.everyone(), comm.world().rank == 0
+        everyone, first = coordinator.everyone(), comm.world().rank == 0
         # A worker that is dead but not yet replaced is reported when it is next needed.
         for route in self._routes.values():
             with contextlib.suppress(ps.ServerError):

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from nbdist import comm, ps
-from nbdist.job import meeting
 from nbdist.job.served.geo import LocalCopy
 from nbdist.job.served.tensor import ServedTensor
-from nbdist.job.store import Content
 from nbdist.plan import PlanError
 from nbdist.ps import unit, wire
 from nbdist.ps.optimizers import Recipe
+from nbdist.sharding import coordinator
+from nbdist.sharding.store import Content
 from nbdist.traffic import Label
 
 
@@ -31,7 +31,7 @@ def upload(
         except (ps.RemoteError, pickle.PicklingError, TypeError) as error:
             failure = f"{name} could not be placed with its optimizer. {error}"
     note = failure, content is not None and content.grad is not None
-    failure, has_grad = meeting.everyone().share_object(note, f"placing {name}")[0]
+    failure, has_grad = coordinator.everyone().share_object(note, f"placing {name}")[0]
     if failure is not None:
         raise PlanError(failure)
     if has_grad:
@@ -72,7 +72,7 @@ def download(
 
 def _mean_grad(served: ServedTensor, own: Tensor | None) -> Tensor | None:
     """Outside sync mode, each trainer has a gradient of its own."""
-    group, name = meeting.everyone(), served.slot.name
+    group, name = coordinator.everyone(), served.slot.name
     note = None if own is None else own.cpu() if own.is_sparse else "dense"
     notes: Sequence[Tensor | str | None] = group.share_object(note, f"moving {name}")
     if any(isinstance(one, str) for one in notes):

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from nbdist import comm
-from nbdist.job import meeting
 from nbdist.job.served import rows, staging
 from nbdist.job.served.geo import LocalCopy
 from nbdist.job.served.modules import Modules
@@ -20,10 +19,11 @@ from nbdist.job.served.route import ask
 from nbdist.job.served.servers import Servers
 from nbdist.job.served.tensor import ServedTensor
 from nbdist.job.served.turns import Turns
-from nbdist.job.store import Content, ParamGroup, Slot, Store
 from nbdist.plan import Placement, Resolved, Served
 from nbdist.ps import optimizers, unit
 from nbdist.ps.prediction import mode_of
+from nbdist.sharding import coordinator
+from nbdist.sharding.store import Content, ParamGroup, Slot, Store
 
 if TYPE_CHECKING:
     from nbdist.job.job import Job
@@ -43,7 +43,7 @@ class ServedStore(Store):
         self._options: dict[Slot, unit.Options] | None = None
         # Async trainers write at different times, so each numbers its writes to tell copies apart.
         self._writes: Counter[tuple[Slot, str]] = Counter()
-        meeting.offer(job.uid, "served norms", self._largest_norms)
+        coordinator.offer(job.uid, "served norms", self._largest_norms)
 
     @property
     def lockstep(self) -> bool:
@@ -92,7 +92,7 @@ class ServedStore(Store):
                 copy.hand_in_state()
         self.settle()
         if self.slots and not self._sync:
-            meeting.together(f"a pause of job {self.job.name!r}")
+            coordinator.together(f"a pause of job {self.job.name!r}")
 
     def arrange(self, resolved: Resolved) -> None:
         self._sync, self._options = resolved.plan.ps_mode == "sync", None
@@ -105,7 +105,7 @@ class ServedStore(Store):
 
     def start_forward(self) -> None:
         if self._turns.start_forward():
-            self.job.loans.end_all()
+            self.job.unsharded.end_all()
             self._forget(self.served.values())
 
     def read(self, slot: Slot) -> Tensor:
@@ -130,7 +130,7 @@ class ServedStore(Store):
         if slot in self._copies:
             return NotImplemented
         self._turns.reading()
-        self.job.loans.end(slot)
+        self.job.unsharded.end(slot)
         return rows.look_up(self.served[slot], func, args, kwargs)
 
     # Gradients
@@ -167,8 +167,8 @@ class ServedStore(Store):
         """Where a clipping factor also scales replicas, all trainers must find the same one."""
         if self._sync or not self.job.lockstep:
             return self._norms(slots, order)
-        what, urgency = "reading gradient norms", meeting.Urgency.RESULT
-        norms = meeting.ask(self.job.uid, "served norms", order, urgency=urgency, what=what)
+        what, priority = "reading gradient norms", coordinator.Priority.RESULT
+        norms = coordinator.ask(self.job.uid, "served norms", order, priority=priority, what=what)
         positions = {slot: position for position, slot in enumerate(self.slots)}
         return norms[[positions[slot] for slot in slots]]
 
@@ -257,7 +257,7 @@ class ServedStore(Store):
         """The module's host is about to use these slots, so it needs this trainer's changes."""
         self._turns.reading()
         for slot in slots:
-            self.job.loans.end(slot)
+            self.job.unsharded.end(slot)
         self._servers.flush()
 
     def _holder(self, slot: Slot) -> ServedTensor | LocalCopy:
@@ -298,7 +298,7 @@ class ServedStore(Store):
             norms[served.slot] = served.norm(own, order)
         return torch.tensor([norms[slot] for slot in slots], dtype=torch.float64, device="cpu")
 
-    def _largest_norms(self, request: meeting.Request) -> Tensor:
+    def _largest_norms(self, request: coordinator.Request) -> Tensor:
         own = self._norms(self.slots, request.args[0]).tolist()
-        every = meeting.everyone().share_object(own, "reading gradient norms")
+        every = coordinator.everyone().share_object(own, "reading gradient norms")
         return torch.tensor(every, dtype=torch.float64, device="cpu").amax(0)

@@ -10,8 +10,8 @@ from torch import Tensor
 from nbdist import comm
 from nbdist.job.served import cutting
 from nbdist.job.served.route import Answer, Part, ask
-from nbdist.job.store import Slot
 from nbdist.ps import unit
+from nbdist.sharding.store import Slot
 
 
 class ServedTensor:

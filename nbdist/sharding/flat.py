@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from nbdist import comm
-from nbdist.job.store import Slot
 from nbdist.plan.layout import Layout, chunk
 from nbdist.plan.mesh import Mesh
+from nbdist.sharding.store import Slot
 from nbdist.traffic import Label
 
 
@@ -30,7 +30,7 @@ def tile_shape(slot: Slot, mesh: Mesh, rank: int) -> tuple[int, ...]:
     return layout_of(slot).only(mesh.model).local_shape(slot.info.shape, mesh, rank)
 
 
-class Pieces:
+class FlatLayout:
     """Slots sharded on the same data axes, laid out member by member and then slot by slot."""
 
     def __init__(self, slots: Sequence[Slot], mesh: Mesh, rank: int, channel: str) -> None:

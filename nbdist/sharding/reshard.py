@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nbdist import comm
-from nbdist.job.transfers import Tile, Tiles, shape_of, transfers
+from nbdist.sharding.tiles import Tile, Tiles, shape_of, transfers
 from nbdist.traffic import Label
 
 
@@ -42,7 +42,7 @@ def movers() -> comm.Group:
 
 
 @dataclass
-class Shard:
+class LocalShard:
     """This trainer's part of a parameter, with its gradient and optimizer state."""
 
     tiles: Tiles
@@ -52,7 +52,7 @@ class Shard:
 
 
 @dataclass(frozen=True)
-class Mover:
+class Resharder:
     """Moves the tensors of one parameter. Every trainer makes the same calls."""
 
     name: str
@@ -103,7 +103,7 @@ class Mover:
                 moved[key] = entry.value.to(like.device) if isinstance(entry, _Near) else entry
         return moved
 
-    def shard(self, shard: Shard) -> Shard:
+    def shard(self, shard: LocalShard) -> LocalShard:
         value = self.tensor(shard.value, "parameter")
         grad = None
         mine = None if shard.grad is None else shard.grad.is_sparse
@@ -112,7 +112,7 @@ class Mover:
             local = torch.zeros_like(shard.value) if shard.grad is None else shard.grad.to_dense()
             grad = self.tensor(local, "gradient")
             grad = grad.to_sparse(1) if sparse else grad
-        return Shard(self.new, value, grad, self.state(shard.state, shard.value))
+        return LocalShard(self.new, value, grad, self.state(shard.state, shard.value))
 
 
 def is_elementwise(entry: Any, like: Tensor) -> bool:

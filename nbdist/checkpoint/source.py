@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from nbdist import comm
-from nbdist.job.checkpoint import contents
-from nbdist.job.checkpoint.contents import Outline
-from nbdist.job.checkpoint.storage import Key, Reader
-from nbdist.job.store import Content, Slot
-from nbdist.job.transfers import Tile, shape_of
+from nbdist.checkpoint import contents
+from nbdist.checkpoint.contents import Outline
+from nbdist.checkpoint.storage import Key, Reader
 from nbdist.ps.tables import state as table_state
 from nbdist.ps.tables.spec import Chunk, Progress
+from nbdist.sharding.store import Content, Slot
+from nbdist.sharding.tiles import Tile, shape_of
 
 if TYPE_CHECKING:
     from nbdist.job.job import Job

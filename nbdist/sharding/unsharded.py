@@ -10,7 +10,7 @@ from nbdist._torch import autograd
 
 
 @dataclass
-class _Loan:
+class _Copy:
     tensor: Tensor
     version: int
     write: Callable[[Tensor], None]
@@ -18,11 +18,11 @@ class _Loan:
     digest: Tensor | None = None
 
 
-class Loans:
+class UnshardedCache:
     """Lends one copy per key, and writes it back if it was changed, through a view or directly."""
 
     def __init__(self) -> None:
-        self._loans: dict[Hashable, _Loan] = {}
+        self._copies: dict[Hashable, _Copy] = {}
         self.pinned = 0
         """While positive, `sweep` keeps every copy."""
 
@@ -35,45 +35,45 @@ class Loans:
         watch: bool = False,
     ) -> Tensor:
         """A view's ``.data`` has a version counter of its own. ``watch`` sees changes there too."""
-        loan = self._loans.get(key)
+        loan = self._copies.get(key)
         if loan is None:
             with torch.inference_mode(False), torch.no_grad():
                 tensor = read().detach()
-            loan = self._loans[key] = _Loan(tensor, autograd.version(tensor), write, transient)
+            loan = self._copies[key] = _Copy(tensor, autograd.version(tensor), write, transient)
         if watch and loan.digest is None:
             loan.digest = _digest(loan.tensor)
         return loan.tensor.detach()
 
     def write_back(self, quick: bool = False) -> None:
         """With ``quick``, look only at the version counters."""
-        for loan in list(self._loans.values()):
+        for loan in list(self._copies.values()):
             self._write_back(loan, quick)
 
     def sweep(self) -> None:
         """End the transient loans that nobody holds any more."""
-        for key, loan in list(self._loans.items()) if not self.pinned else ():
+        for key, loan in list(self._copies.items()) if not self.pinned else ():
             if loan.transient and (loan.tensor.is_sparse or not autograd.is_aliased(loan.tensor)):
                 self.end(key)
 
     def transient(self) -> list[Hashable]:
-        return [key for key, loan in self._loans.items() if loan.transient]
+        return [key for key, loan in self._copies.items() if loan.transient]
 
     def end(self, key: Hashable) -> None:
-        if (loan := self._loans.pop(key, None)) is not None:
+        if (loan := self._copies.pop(key, None)) is not None:
             self._write_back(loan)
 
     def end_all(self) -> None:
         self.write_back()
-        self._loans.clear()
+        self._copies.clear()
 
     def cancel(self, key: Hashable) -> None:
-        self._loans.pop(key, None)
+        self._copies.pop(key, None)
 
     def cancel_all(self) -> None:
-        self._loans.clear()
+        self._copies.clear()
 
     @staticmethod
-    def _write_back(loan: _Loan, quick: bool = False) -> None:
+    def _write_back(loan: _Copy, quick: bool = False) -> None:
         version = autograd.version(loan.tensor)
         changed = version != loan.version
         if loan.digest is not None and (changed or not quick):

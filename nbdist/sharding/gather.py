@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from nbdist import comm
-from nbdist.job import buckets, meeting
-from nbdist.job.pieces import Pieces, data_axes, tile_shape
-from nbdist.job.store import Slot
+from nbdist.sharding import buckets, coordinator
+from nbdist.sharding.flat import FlatLayout, data_axes, tile_shape
+from nbdist.sharding.store import Slot
 
 if TYPE_CHECKING:
-    from nbdist.job.sharded import MeshStore
+    from nbdist.sharding.mesh_store import MeshStore
 
 
 @dataclass
@@ -61,7 +61,7 @@ class Gatherer:
             size=lambda slot: gathered_bytes(slot, store),
             limit=lambda slot, first: self.limit,
         )
-        self._buckets = [Pieces(run, mesh, store.rank, "gather") for run in runs]
+        self._buckets = [FlatLayout(run, mesh, store.rank, "gather") for run in runs]
         self._labels = [
             {phase: bucket.label("parameter", phase) for phase in ("forward", "backward", "other")}
             for bucket in self._buckets
@@ -102,8 +102,8 @@ class Gatherer:
         self._window[index] = tiles
         return tiles[slot]
 
-    def serve(self, request: meeting.Request) -> None:
-        self._store.job.loans.write_back(quick=True)
+    def serve(self, request: coordinator.Request) -> None:
+        self._store.job.unsharded.write_back(quick=True)
         for index, phase in request.args:
             bucket = self._buckets[index]
             shards = [self._store.shards[slot].value.reshape(-1) for slot in bucket.slots]
@@ -126,10 +126,10 @@ class Gatherer:
 
     def _fetch(self, index: int, slot: Slot) -> dict[Slot, Tensor]:
         job = self._store.job
-        job.loans.write_back(quick=True)
+        job.unsharded.write_back(quick=True)
         while len(self._window) >= buckets.WINDOW:
             self._evict(next(iter(self._window)))
-        job.loans.sweep()
+        job.unsharded.sweep()
         phase = job.forward.phase
         need = (index, phase or "other")
         wanted = [need, *(self._forecast.after(need) if phase else ())]
@@ -137,7 +137,9 @@ class Gatherer:
             self._evict(stray)
         if missing := [w for w in wanted if w[0] not in self._arriving | self._window]:
             what = f"gathering {slot.name}"
-            meeting.ask(job.uid, "gather", *missing, urgency=meeting.Urgency.VALUE, what=what)
+            coordinator.ask(
+                job.uid, "gather", *missing, priority=coordinator.Priority.VALUE, what=what
+            )
         arrival, bucket = self._arriving.pop(index), self._buckets[index]
         arrival.work.wait()
         tiles = dict(zip(bucket.slots, bucket.unpack(arrival.flat), strict=True))

@@ -9,21 +9,21 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 from torch import Tensor
 
-from nbdist.job.store import Slot
+from nbdist.sharding.store import Slot
 
 if TYPE_CHECKING:
     from nbdist.job.job import Job
 
 
 @dataclass(frozen=True)
-class SlotLink:
+class SlotHandler:
     job: Job
     slot: Slot
 
     def whole(self) -> Tensor:
         job, slot = self.job, self.slot
         job.check_open()
-        return job.loans.lend(
+        return job.unsharded.lend(
             slot,
             lambda: slot.store.read(slot),
             lambda value: slot.store.write(slot, value),
@@ -40,7 +40,7 @@ class SlotLink:
                 "the model before nbdist.distribute(), or after job.close()."
             )
         value = value.detach()
-        job.loans.cancel(slot)
+        job.unsharded.cancel(slot)
         with torch.no_grad():
             slot.store.write(slot, value)
 
@@ -52,7 +52,7 @@ class SlotLink:
         self.job.gradients.assign(self.slot, grad)
 
     def check_in_graph(self) -> None:
-        if self.job.forward.executor is not None and not self.job.loans.pinned:
+        if self.job.forward.executor is not None and not self.job.unsharded.pinned:
             raise RuntimeError(
                 f"Under a model axis, autograd can't be asked for the gradient of {self.slot.name} "
                 "alone. Call loss.backward() and read .grad, or run the forward and this call "

@@ -14,7 +14,7 @@ from typing import Any
 from nbdist import comm
 
 
-class Urgency(IntEnum):
+class Priority(IntEnum):
     """Lower is served first."""
 
     VALUE = 0
@@ -56,37 +56,39 @@ def everyone() -> comm.Group:
     return comm.group(range(len(comm.world().workers.trainers)), "meeting")
 
 
-def ask(owner: str, name: str, *args: Any, urgency: Urgency, what: str, note: Any = None) -> Any:
+def ask(owner: str, name: str, *args: Any, priority: Priority, what: str, note: Any = None) -> Any:
     """Have all trainers run a service, and return its result here. Arguments are JSON data."""
-    return _attend(urgency, [owner, name, list(args)], note, what)
+    return _attend(priority, [owner, name, list(args)], note, what)
 
 
 def together(what: str, note: Any = None) -> list[Any]:
     """Wait until all trainers are at ``what``, and return their notes."""
-    return _attend(Urgency.TOGETHER, [what], note, what)
+    return _attend(Priority.TOGETHER, [what], note, what)
 
 
 def among(ranks: Sequence[int], data: bytes, what: str) -> list[bytes]:
     """Like `Group.share` among ``ranks``, but it serves the gathers that any of them still need."""
-    notes = _attend(Urgency.AMONG, [what, list(ranks)], data.hex(), what)
+    notes = _attend(Priority.AMONG, [what, list(ranks)], data.hex(), what)
     return [bytes.fromhex(notes[rank]) for rank in ranks]
 
 
-def _attend(urgency: Urgency, wish: list[Any], note: Any, what: str) -> Any:
-    message = json.dumps([int(urgency), wish, note], separators=(",", ":")).encode()
+def _attend(priority: Priority, wish: list[Any], note: Any, what: str) -> Any:
+    message = json.dumps([int(priority), wish, note], separators=(",", ":")).encode()
     wish = json.loads(message)[1]
     group = everyone()
     while True:
         urgencies, wishes, notes = zip(*map(json.loads, group.share(message, what)), strict=True)
         first = min(urgencies)
-        groups = {tuple(w[1]) for u, w in zip(urgencies, wishes, strict=True) if u == Urgency.AMONG}
-        met = [ranks for ranks in groups if all(urgencies[r] == Urgency.AMONG for r in ranks)]
+        groups = {
+            tuple(w[1]) for u, w in zip(urgencies, wishes, strict=True) if u == Priority.AMONG
+        }
+        met = [ranks for ranks in groups if all(urgencies[r] == Priority.AMONG for r in ranks)]
         if met:
-            first = Urgency.VALUE  # they are still computing, so nothing later may be served
-        elif groups and first != Urgency.VALUE:
+            first = Priority.VALUE  # they are still computing, so nothing later may be served
+        elif groups and first != Priority.VALUE:
             raise RuntimeError(_out_of_step(wishes))
         unanimous = all(other == wish for other in wishes)
-        if first == Urgency.TOGETHER:
+        if first == Priority.TOGETHER:
             if unanimous:
                 return list(notes)
             raise RuntimeError(_out_of_step(wishes))
@@ -99,9 +101,9 @@ def _attend(urgency: Urgency, wish: list[Any], note: Any, what: str) -> Any:
                 request = Request(args, other == wish, list(notes) if unanimous else None)
                 result = _services[owner][name](request)
                 answer = result if request.mine else answer
-        if urgency == Urgency.AMONG and tuple(wish[1]) in met:
+        if priority == Priority.AMONG and tuple(wish[1]) in met:
             return list(notes)
-        if urgency == first:
+        if priority == first:
             return answer
 
 

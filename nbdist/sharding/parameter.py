@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from nbdist import spmd
 from nbdist._torch import autograd
-from nbdist.job.store import Slot
+from nbdist.sharding.store import Slot
 
 _METADATA = frozenset(
     """
@@ -35,7 +35,7 @@ _METADATA = frozenset(
 _LIKE = frozenset(f"{fill}_like" for fill in ("empty", "zeros", "ones", "full", "rand", "randn"))
 
 
-class Link(Protocol):
+class ParameterHandler(Protocol):
     """What an intercepted parameter asks of its job."""
 
     def whole(self) -> Tensor: ...
@@ -111,7 +111,7 @@ def _swap(
 class Intercepted:
     """Mixed into the class of a parameter that is not replicated."""
 
-    _nbdist_link: Link
+    _nbdist_handler: ParameterHandler
     _nbdist_class: type
 
     @classmethod
@@ -121,36 +121,36 @@ class Intercepted:
             if func is torch.autograd.grad or name_of(func) == "backward":
                 for leaf in autograd.leaves((args, kwargs)):
                     if isinstance(leaf, Intercepted):
-                        leaf._nbdist_link.check_in_graph()
+                        leaf._nbdist_handler.check_in_graph()
             with autograd.unintercepted():
                 return func(*args, **kwargs)
         for arg in args:
             if isinstance(arg, Intercepted):
-                result = arg._nbdist_link.intercept(func, args, kwargs)
+                result = arg._nbdist_handler.intercept(func, args, kwargs)
                 if result is not NotImplemented:
                     return result
         return call_with(func, args, kwargs, Intercepted, whole)
 
     @property
     def data(self) -> Tensor:
-        return spmd.reaching(self, self._nbdist_link.whole)  # type: ignore[arg-type]
+        return spmd.reaching(self, self._nbdist_handler.whole)  # type: ignore[arg-type]
 
     @data.setter
     def data(self, value: Tensor) -> None:
         if value is not self:
-            spmd.reaching(self, lambda: self._nbdist_link.assign(value))  # type: ignore[arg-type]
+            spmd.reaching(self, lambda: self._nbdist_handler.assign(value))  # type: ignore[arg-type]
 
     @property
     def grad(self) -> Tensor | None:
-        return self._nbdist_link.get_grad()
+        return self._nbdist_handler.get_grad()
 
     @grad.setter
     def grad(self, grad: Tensor | None) -> None:
-        self._nbdist_link.set_grad(grad)
+        self._nbdist_handler.set_grad(grad)
 
     @grad.deleter
     def grad(self) -> None:
-        self._nbdist_link.set_grad(None)
+        self._nbdist_handler.set_grad(None)
 
     def __repr__(self) -> str:
         return repr(_plain_copy(self))
@@ -164,7 +164,7 @@ class Intercepted:
 
 def whole(param: Any) -> Tensor:
     """The value of an intercepted parameter, attached to it."""
-    value = param._nbdist_link.whole()
+    value = param._nbdist_handler.whole()
     with autograd.unintercepted():
         trains = param.requires_grad and torch.is_grad_enabled()
         return attach(param, value, param) if trains else value
@@ -173,7 +173,7 @@ def whole(param: Any) -> Tensor:
 def _plain_copy(param: Any) -> Tensor:
     plain = nn.Parameter(param.data.clone(), param.requires_grad)
     plain.__class__ = param._nbdist_class
-    attributes = {key: value for key, value in vars(param).items() if key != "_nbdist_link"}
+    attributes = {key: value for key, value in vars(param).items() if key != "_nbdist_handler"}
     vars(plain).update(copy.deepcopy(attributes))
     return plain
 
@@ -183,7 +183,7 @@ def _intercepted(cls: type) -> type:
     return type(cls.__name__, (Intercepted, cls), {"_nbdist_class": cls})
 
 
-def hollow(param: Any, link: Link) -> None:
+def free_storage(param: Any, link: ParameterHandler) -> None:
     """Free the parameter's own data, and intercept it."""
     if not isinstance(param, Intercepted):
         param.grad = None
@@ -191,14 +191,14 @@ def hollow(param: Any, link: Link) -> None:
         torch.autograd.graph.increment_version(param)  # a live graph may have saved it
         cls: Any = type(param)
         param.__class__ = _intercepted(cls)
-    param._nbdist_link = link
+    param._nbdist_handler = link
 
 
 def fill(slot: Slot, value: Tensor, grad: Tensor | None) -> None:
     """Make the parameter an ordinary one, with this value."""
     param: Any = slot.param
     if isinstance(param, Intercepted):
-        del param._nbdist_link
+        del param._nbdist_handler
         param.__class__ = param._nbdist_class
         slot.param.data = value
     elif value.data_ptr() != param.data_ptr():

@@ -14,17 +14,17 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
 from nbdist import comm
+from nbdist.checkpoint import contents, folder, storage
+from nbdist.checkpoint.contents import Outline
+from nbdist.checkpoint.folder import CheckpointError
+from nbdist.checkpoint.storage import Key, Writer, Written
 from nbdist.job import moves
-from nbdist.job.attempt import attempt
-from nbdist.job.checkpoint import contents, folder, storage
-from nbdist.job.checkpoint.contents import Outline
-from nbdist.job.checkpoint.folder import CheckpointError
-from nbdist.job.checkpoint.storage import Key, Writer, Written
-from nbdist.job.reshard import is_elementwise
 from nbdist.job.tables import TableStore
-from nbdist.job.transfers import Tile
 from nbdist.ps.tables import state as table_state
 from nbdist.ps.tables.rows import Rows
+from nbdist.sharding.attempt import attempt
+from nbdist.sharding.reshard import is_elementwise
+from nbdist.sharding.tiles import Tile
 
 if TYPE_CHECKING:
     from nbdist.job.job import Job

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from nbdist._torch import autograd
-from nbdist.job.gather import Gatherer
-from nbdist.job.store import Slot
+from nbdist.sharding.gather import Gatherer
+from nbdist.sharding.store import Slot
 
 if TYPE_CHECKING:
     from nbdist.job.job import Job
@@ -25,7 +25,7 @@ def regathering(job: Job) -> AbstractContextManager[Any]:
     moment = job.step, job.version
 
     def pack(tensor: Tensor) -> Callable[[], Tensor]:
-        if hasattr(tensor, "_nbdist_link"):  # a custom Function saves the parameter itself
+        if hasattr(tensor, "_nbdist_handler"):  # a custom Function saves the parameter itself
             return tensor.detach
         slot = _origin(tensor, gatherer)
         if slot is None:

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from nbdist import comm
-from nbdist.job.store import Slot
-from nbdist.job.transfers import Tile
 from nbdist.ps.tables import state as table_state
+from nbdist.sharding.store import Slot
+from nbdist.sharding.tiles import Tile
 
 if TYPE_CHECKING:
     from nbdist.job.job import Job

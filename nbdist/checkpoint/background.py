@@ -11,14 +11,15 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from nbdist import comm
-from nbdist.job import meeting, registry
-from nbdist.job.attempt import attempt
-from nbdist.job.checkpoint import contents, drafts
-from nbdist.job.checkpoint.folder import METADATA, CheckpointError
-from nbdist.job.checkpoint.loading import Checkpoint, load
+from nbdist.checkpoint import contents, drafts
+from nbdist.checkpoint.folder import METADATA, CheckpointError
+from nbdist.checkpoint.loading import Checkpoint, load
+from nbdist.job import registry
+from nbdist.sharding import coordinator
+from nbdist.sharding.attempt import attempt
 
 if TYPE_CHECKING:
-    from nbdist.job.checkpoint.saving import Draft
+    from nbdist.checkpoint.saving import Draft
     from nbdist.job.job import Job
 
 _autosaves: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
@@ -51,7 +52,7 @@ def autosave(
     drafts.commit_pending(job)
     checkpoint = None
     if every is not None and resume:
-        meeting.together(f"job.autosave() of job {job.name!r}")
+        coordinator.together(f"job.autosave() of job {job.name!r}")
         if attempt(f"looking in {path}", (path / METADATA).exists, CheckpointError)[0]:
             checkpoint = load(job, path, objects)
 
@@ -64,7 +65,9 @@ def autosave(
         # Trainers that are not in lockstep may never reach the same step, so one saves alone.
         alone = not job.lockstep
         if not alone and version != job.version:  # Their counts differ after a spell of async.
-            lag = meeting.together(f"job.autosave() of job {job.name!r}", job.step)[0] - job.step
+            lag = (
+                coordinator.together(f"job.autosave() of job {job.name!r}", job.step)[0] - job.step
+            )
             version = job.version
         if (job.step + lag) % every or (alone and comm.world().rank):
             return
@@ -94,7 +97,7 @@ def begin(name: str, folder: str, variables: Sequence[str]) -> None:
             if variable not in namespace:
                 raise CheckpointError(f"{comm.world().name} has no variable named {variable!r}.")
 
-    meeting.together(f"saving job {name!r}")
+    coordinator.together(f"saving job {name!r}")
     attempt(f"saving to {folder}", check, CheckpointError)
     _failures.pop(name, None)
     draft = _write(
@@ -116,12 +119,12 @@ def finish(name: str) -> None:
 
 
 def _write(job: Job, path: Path, extra: dict[str, Any], *, alone: bool = False) -> Draft | None:
-    from nbdist.job.checkpoint.saving import write
+    from nbdist.checkpoint.saving import write
 
     job.check_open()
     drafts.commit_pending(job)
     if not alone:
-        meeting.together(f"job.save() of job {job.name!r}")
+        coordinator.together(f"job.save() of job {job.name!r}")
     return write(job, path, extra, alone=alone)
 
 

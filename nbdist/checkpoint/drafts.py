@@ -11,10 +11,10 @@ import atexit
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from nbdist.job.checkpoint.folder import CheckpointError
+from nbdist.checkpoint.folder import CheckpointError
 
 if TYPE_CHECKING:
-    from nbdist.job.checkpoint.saving import Draft
+    from nbdist.checkpoint.saving import Draft
     from nbdist.job.job import Job
 
 _pending: dict[Job, Callable[[], None]] = {}

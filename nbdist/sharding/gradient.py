@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from nbdist._torch import autograd
-from nbdist.job import parameter
-from nbdist.job.loans import Loans
-from nbdist.job.store import Slot
+from nbdist.sharding import parameter
+from nbdist.sharding.store import Slot
+from nbdist.sharding.unsharded import UnshardedCache
 
 if TYPE_CHECKING:
     from nbdist.job.job import Job
@@ -76,7 +76,7 @@ class Gradients:
     def __init__(self, job: Job) -> None:
         self._job = job
         self.proxies: dict[Slot, Gradient] = {}
-        self._loans = Loans()
+        self._copies = UnshardedCache()
         self._norms: dict[tuple[Slot, float], Tensor] = {}
 
     def get(self, slot: Slot) -> Tensor | None:
@@ -100,20 +100,20 @@ class Gradients:
             )
         else:
             grad = grad.detach()
-        self._loans.cancel(slot)
+        self._copies.cancel(slot)
         self._write(slot, grad)
 
     def whole(self, slot: Slot) -> Tensor:
         def read() -> Tensor:
-            self._loans.sweep()
+            self._copies.sweep()
             self._job.backward.catch_up()
             return slot.store.read_grad(slot)
 
-        return self._loans.lend(slot, read, lambda grad: self._write(slot, grad))
+        return self._copies.lend(slot, read, lambda grad: self._write(slot, grad))
 
     def norm(self, slot: Slot, order: float) -> Tensor:
         """One request fetches the norms of the whole store, since clipping asks for each."""
-        self._loans.write_back()
+        self._copies.write_back()
         if (slot, order) not in self._norms:
             self._job.backward.catch_up()
             store = slot.store
@@ -123,22 +123,22 @@ class Gradients:
         return self._norms[slot, order].to(slot.param.device, slot.param.dtype.to_real(), copy=True)
 
     def scale(self, slot: Slot, factor: Tensor | float) -> None:
-        self._loans.end(slot)
+        self._copies.end(slot)
         self._norms.clear()
         slot.store.scale_grad(slot, factor)
 
     def zero(self, slot: Slot) -> None:
-        self._loans.cancel(slot)
+        self._copies.cancel(slot)
         self._norms.clear()
         slot.store.zero_grad(slot)
 
     def settle(self) -> None:
         """The stores are about to use or change gradients: bring in what user code did."""
-        self._loans.end_all()
+        self._copies.end_all()
         self._norms.clear()
 
     def forget(self) -> None:
-        self._loans.cancel_all()
+        self._copies.cancel_all()
         self._norms.clear()
         self.proxies.clear()
 

@@ -3,7 +3,7 @@
 import torch
 
 from nbdist import comm
-from nbdist.job.store import Slot
+from nbdist.sharding.store import Slot
 from nbdist.traffic import Label
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nbdist import comm
-from nbdist.job import meeting
+from nbdist.sharding import coordinator
 
 
 class Agreement:
@@ -32,7 +32,7 @@ class Agreement:
     ) -> None:
         """Vote, pass everyone's notes to ``on_notes``, and make the change."""
         self._undecided = change
-        on_notes(meeting.together(what, note))
+        on_notes(coordinator.together(what, note))
         self._make(change)
 
     def _make(self, change: Callable[[], None]) -> None:
@@ -45,7 +45,7 @@ class Agreement:
 
     def recover(self) -> tuple[int, list[int]]:
         """*Together.* Catch up. Returns the leading rank, and those whose own change raised."""
-        group = meeting.everyone()
+        group = coordinator.everyone()
         undecided, self._undecided = self._undecided, None
         counts, torn = zip(*group.share_object((self.count, self._torn), "recovering"), strict=True)
         if self.count < max(counts) and undecided is not None:

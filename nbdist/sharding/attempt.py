@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from nbdist import comm
-from nbdist.job import meeting
+from nbdist.sharding import coordinator
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ def attempt(
             message = f"{comm.world().name} failed at {what}: {type(error).__name__}: {error}"
     outcomes: list[Any] = [(result, message)]
     if not alone:
-        outcomes = meeting.everyone().share_object(outcomes[0], what)
+        outcomes = coordinator.everyone().share_object(outcomes[0], what)
     results, messages = zip(*outcomes, strict=True)
     if failure is not None:
         raise kind(message) from failure

@@ -56,7 +56,7 @@ class Store(ABC):
 
     Methods marked *together* are called on all trainers in the same order, and may use
     collectives. The others may be called on one trainer alone: a store that needs its peers for
-    those asks them through `nbdist.job.meeting`. Writes and scalings are made by every trainer,
+    those asks them through the coordinator. Writes and scalings are made by every trainer,
     as they would be on DDP's replicas, and must take effect once.
     """
 

@@ -12,17 +12,18 @@ from typing import TYPE_CHECKING, Any, cast
 from torch import Tensor
 
 from nbdist import comm
-from nbdist.job import meeting, moves
-from nbdist.job.attempt import attempt
-from nbdist.job.checkpoint import contents, drafts
-from nbdist.job.checkpoint.contents import Outline
-from nbdist.job.checkpoint.folder import CheckpointError, read_manifest, verify
-from nbdist.job.store import Store
+from nbdist.checkpoint import contents, drafts
+from nbdist.checkpoint.contents import Outline
+from nbdist.checkpoint.folder import CheckpointError, read_manifest, verify
+from nbdist.job import moves
 from nbdist.plan import Plan
 from nbdist.ps.tables import state as table_state
+from nbdist.sharding import coordinator
+from nbdist.sharding.attempt import attempt
+from nbdist.sharding.store import Store
 
 if TYPE_CHECKING:
-    from nbdist.job.checkpoint.storage import Reader
+    from nbdist.checkpoint.storage import Reader
     from nbdist.job.job import Job
 
 
@@ -45,16 +46,16 @@ def load(
     weights_only: bool = False,
 ) -> Checkpoint:
     """*Together.* See `Job.load`."""
-    from nbdist.job.checkpoint.source import Source
-    from nbdist.job.checkpoint.storage import Reader
+    from nbdist.checkpoint.source import Source
+    from nbdist.checkpoint.storage import Reader
 
     job.check_open()
     path = Path(folder).expanduser().absolute()
     targets = {n: x for n, x in contents.checked_extra(extra).items() if hasattr(x, "state_dict")}
     what = f"loading {path}"
     drafts.commit_pending(job)
-    meeting.together(f"job.load() of job {job.name!r}")
-    everyone, outline = meeting.everyone(), Outline.of(job)
+    coordinator.together(f"job.load() of job {job.name!r}")
+    everyone, outline = coordinator.everyone(), Outline.of(job)
     keep_state = weights_only or job.optimizer is None
     found: list[Any] = []
 

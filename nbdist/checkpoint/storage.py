@@ -26,7 +26,7 @@ from torch.distributed.checkpoint.planner import (
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from nbdist import comm
-from nbdist.job.checkpoint.folder import Digest, digest
+from nbdist.checkpoint.folder import Digest, digest
 
 Key = tuple[Any, ...]
 """A path into the nested state, such as ``("model", "fc.weight")``."""

@@ -15,16 +15,16 @@ import torch
 from torch import Tensor
 
 from nbdist import comm
-from nbdist.job import buckets
-from nbdist.job.gather import gathered_bytes
-from nbdist.job.pieces import Pieces, data_axes, layout_of, tile_shape
-from nbdist.job.reshard import cut
-from nbdist.job.sparse import average_sparse
-from nbdist.job.store import Slot
+from nbdist.sharding import buckets
+from nbdist.sharding.flat import FlatLayout, data_axes, layout_of, tile_shape
+from nbdist.sharding.gather import gathered_bytes
+from nbdist.sharding.reshard import cut
+from nbdist.sharding.sparse import average_sparse
+from nbdist.sharding.store import Slot
 from nbdist.traffic import Label
 
 if TYPE_CHECKING:
-    from nbdist.job.sharded import MeshStore
+    from nbdist.sharding.mesh_store import MeshStore
 
 
 def mask_of(slots: Sequence[Slot]) -> int:
@@ -49,7 +49,7 @@ class _Bucket:
         sharded = data_axes(slots[0], mesh)
         self.slots, self.mask = slots, mask_of(slots)
         self.plain = store.is_plain(slots[0])
-        self.pieces = Pieces(slots, mesh, store.rank, "gradient") if sharded else None
+        self.pieces = FlatLayout(slots, mesh, store.rank, "gradient") if sharded else None
         rest = [axis for axis in mesh.data if axis not in sharded]
         self.replicas = comm.group(mesh.peers(store.rank, rest), "gradient")
         self.shapes = [tile_shape(slot, mesh, store.rank) for slot in slots]

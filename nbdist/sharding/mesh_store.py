@@ -13,15 +13,15 @@ import torch
 from torch import Tensor
 
 from nbdist import comm
-from nbdist.job import meeting, parameter
-from nbdist.job.gather import Gatherer
-from nbdist.job.meeting import Request, Urgency
-from nbdist.job.pieces import layout_of, tile_shape
-from nbdist.job.reduce import Reducer
-from nbdist.job.reshard import Mover, Shard, cut, is_elementwise, movers, own_copy
-from nbdist.job.store import Content, Slot, Store
-from nbdist.job.transfers import Tiles, tiles_of, whole_on
 from nbdist.plan import Layout, Mesh, Placement, Resolved
+from nbdist.sharding import coordinator, parameter
+from nbdist.sharding.coordinator import Priority, Request
+from nbdist.sharding.flat import layout_of, tile_shape
+from nbdist.sharding.gather import Gatherer
+from nbdist.sharding.reduce import Reducer
+from nbdist.sharding.reshard import LocalShard, Resharder, cut, is_elementwise, movers, own_copy
+from nbdist.sharding.store import Content, Slot, Store
+from nbdist.sharding.tiles import Tiles, tiles_of, whole_on
 
 if TYPE_CHECKING:
     from nbdist.job.job import Job
@@ -35,12 +35,12 @@ class MeshStore(Store):
         self.movers = movers()
         self.rank = self.movers.rank
         self.mesh = Mesh((("dp", self.movers.size),), ("dp",))
-        self.shards: dict[Slot, Shard] = {}
-        self._staged: dict[Slot, tuple[Shard, bool]] = {}
+        self.shards: dict[Slot, LocalShard] = {}
+        self._staged: dict[Slot, tuple[LocalShard, bool]] = {}
         self._leaves: dict[Slot, Tensor] = {}
-        meeting.offer(job.uid, "gather", lambda request: self.gatherer.serve(request))
-        meeting.offer(job.uid, "whole", self._serve_whole)
-        meeting.offer(job.uid, "norms", self._serve_norms)
+        coordinator.offer(job.uid, "gather", lambda request: self.gatherer.serve(request))
+        coordinator.offer(job.uid, "whole", self._serve_whole)
+        coordinator.offer(job.uid, "norms", self._serve_norms)
 
     @cached_property
     def gatherer(self) -> Gatherer:
@@ -61,13 +61,15 @@ class MeshStore(Store):
         """What this trainer stores."""
         return self.shards[slot].value if slot in self.shards else slot.param.detach()
 
-    def shard(self, slot: Slot) -> Shard:
+    def shard(self, slot: Slot) -> LocalShard:
         """The slot's shard; for a plain slot, a view of the parameter as one."""
         if slot in self.shards:
             return self.shards[slot]
         holders = [0] if slot.placement is None else range(self.movers.size)
         state = self.job.optimizer.state.get(slot.param, {}) if self.job.optimizer else {}
-        return Shard(self._whole_on(holders, slot), slot.param.detach(), slot.param.grad, state)
+        return LocalShard(
+            self._whole_on(holders, slot), slot.param.detach(), slot.param.grad, state
+        )
 
     # Moves
 
@@ -78,7 +80,7 @@ class MeshStore(Store):
 
     def export(self, slot: Slot) -> Content | None:
         shard = self.shard(slot)
-        whole = Mover(slot.name, shard.tiles, self._whole_on([0], slot)).shard(shard)
+        whole = Resharder(slot.name, shard.tiles, self._whole_on([0], slot)).shard(shard)
         return Content(whole.value, whole.grad, whole.state) if self.rank == 0 else None
 
     def stage(self, slot: Slot, placement: Placement, resolved: Resolved) -> None:
@@ -87,7 +89,7 @@ class MeshStore(Store):
         tiles = tiles_of(placement, slot.info.shape, resolved.mesh)
         if read_tile := getattr(slot.store, "read_tile", None):  # a checkpoint
             value, state = read_tile(slot, tiles[self.rank])
-            self._staged[slot] = Shard(tiles, value, None, state), plain
+            self._staged[slot] = LocalShard(tiles, value, None, state), plain
             return
         if slot.store is self:
             source = self.shard(slot)
@@ -95,8 +97,8 @@ class MeshStore(Store):
             content = slot.store.export(slot) or Content(torch.empty(0, dtype=slot.param.dtype))
             value = content.value.to(slot.param.device)
             grad = None if content.grad is None else content.grad.to(value.device)
-            source = Shard(self._whole_on([0], slot), value, grad, _near(content.state, value))
-        shard = Mover(slot.name, source.tiles, tiles).shard(source)
+            source = LocalShard(self._whole_on([0], slot), value, grad, _near(content.state, value))
+        shard = Resharder(slot.name, source.tiles, tiles).shard(source)
         self._staged[slot] = replace(shard, value=shard.value.contiguous()), plain
 
     def abandon(self) -> None:
@@ -127,8 +129,8 @@ class MeshStore(Store):
             return slot.param.detach()
         if self.mesh.count(layout_of(slot).only(self.mesh.model).axes) == 1:
             return self.gatherer.tile(slot)
-        self.job.loans.sweep()
-        return self._ask_whole(slot, "value", Urgency.VALUE)
+        self.job.unsharded.sweep()
+        return self._ask_whole(slot, "value", Priority.VALUE)
 
     def tile(self, slot: Slot) -> Tensor:
         """The tile for a compiled program; its gradient is taken as joined."""
@@ -151,7 +153,7 @@ class MeshStore(Store):
         self.local(slot).copy_(self._mine(slot, value))
 
     def read_state(self, slot: Slot) -> dict[str, Any]:
-        return self._ask_whole(slot, "state", Urgency.VALUE)
+        return self._ask_whole(slot, "state", Priority.VALUE)
 
     def write_state(self, slot: Slot, state: dict[str, Any]) -> None:
         self.shards[slot].state = {
@@ -173,7 +175,7 @@ class MeshStore(Store):
         return self.shard(slot).grad is not None or slot in reducer.pending or slot in reducer.own
 
     def read_grad(self, slot: Slot) -> Tensor:
-        return self._ask_whole(slot, "grad", Urgency.RESULT)
+        return self._ask_whole(slot, "grad", Priority.RESULT)
 
     def write_grad(self, slot: Slot, grad: Tensor | None) -> None:
         self.reducer.pending.pop(slot, None)
@@ -192,7 +194,7 @@ class MeshStore(Store):
 
     def grad_norms(self, slots: Sequence[Slot], order: float) -> Tensor:
         what = f"taking the norm of the gradient of {slots[0].name}"
-        norms = meeting.ask(self.job.uid, "norms", order, urgency=Urgency.RESULT, what=what)
+        norms = coordinator.ask(self.job.uid, "norms", order, priority=Priority.RESULT, what=what)
         return torch.stack([norms[slot] for slot in slots])
 
     # Steps
@@ -236,7 +238,7 @@ class MeshStore(Store):
         """*Together.* Make the replicated parameters and their state equal those of ``source``."""
         for slot in filter(self.is_plain, self.slots):
             shard = self.shard(slot)
-            mover = Mover(slot.name, self._whole_on([source], slot), shard.tiles, source=source)
+            mover = Resharder(slot.name, self._whole_on([source], slot), shard.tiles, source=source)
             shard.value.copy_(mover.tensor(shard.value, "parameter"))
             self.job.optimizer.state[slot.param] = mover.state(shard.state, shard.value)
 
@@ -277,20 +279,22 @@ class MeshStore(Store):
                 backward.arrived(slot)
                 self.reducer.add_joined(slot, grad.detach(), backward.sync)
 
-    def _ask_whole(self, slot: Slot, part: str, urgency: Urgency) -> Any:
+    def _ask_whole(self, slot: Slot, part: str, priority: Priority) -> Any:
         what = f"gathering {slot.name}" + {"grad": ".grad", "state": "'s state"}.get(part, "")
         phase = self.job.forward.phase or "other"
-        return meeting.ask(
-            self.job.uid, "whole", slot.index, part, phase, urgency=urgency, what=what
+        return coordinator.ask(
+            self.job.uid, "whole", slot.index, part, phase, priority=priority, what=what
         )
 
     @torch.no_grad()
     def _serve_whole(self, request: Request) -> Any:
         index, part, phase = request.args
-        self.job.loans.write_back(quick=True)
+        self.job.unsharded.write_back(quick=True)
         slot = self.job.slots[index]
         shard = self.shards[slot]
-        mover = Mover(slot.name, shard.tiles, self._whole_on(range(self.movers.size), slot), phase)
+        mover = Resharder(
+            slot.name, shard.tiles, self._whole_on(range(self.movers.size), slot), phase
+        )
         if part == "state":
             return mover.state(shard.state, shard.value)
         if part == "value":

@@ -1,0 +1,1 @@
+"""Parameters that trainers hold in shards: interception, and the collectives of a step."""
