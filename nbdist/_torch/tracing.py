@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,8 @@ from nbdist._torch import HOOK_TABLES
 
 __all__ = ["tree_leaves", "tree_map"]
 
+S = TypeVar("S", bound="Storageless")
+
 _CALL = nn.Module._call_impl.__code__
 
 unintercepted = torch._C.DisableTorchFunction
@@ -25,17 +27,13 @@ transforms_active = torch._C._are_functorch_transforms_active
 
 
 class Uncomputed(RuntimeError):
-    """Code has reached for the values of a `Hollow` tensor."""
+    """Code has reached for the values of a `Storageless` tensor."""
 
 
-class Hollow(Tensor):
+class Storageless(Tensor):
     """A tensor with a shape and no memory. Code that reaches for its values gets an error."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    @staticmethod
-    def __new__(cls: Any, shape: Any, strides: Any, dtype: Any, device: Any) -> Any:
-        return Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore
@@ -47,10 +45,16 @@ class Hollow(Tensor):
         )
 
 
-def become(hollow: Tensor, real: Tensor) -> None:
-    """Turn the object ``hollow`` into ``real``, graph included. ``real`` is spent."""
-    hollow.__class__, real.__class__ = Tensor, type(hollow)
-    torch._C._swap_tensor_impl(hollow, real)
+def without_storage(cls: type[S], shape: Any, strides: Any, dtype: Any, device: Any) -> S:
+    return Tensor._make_wrapper_subclass(
+        cls, shape, strides, None, None, dtype, torch.strided, device
+    )
+
+
+def become(tensor: Storageless, real: Tensor) -> None:
+    """Turn the object ``tensor`` into ``real``, graph included. ``real`` is spent."""
+    tensor.__class__, real.__class__ = Tensor, type(tensor)  # type: ignore[assignment]
+    torch._C._swap_tensor_impl(tensor, real)
 
 
 @cache
@@ -93,8 +97,10 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
     """Whether the user has put any on this parameter. A job's own don't count."""
     with unintercepted():
         before, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
-    homes = (getattr(getattr(h, "func", h), "__module__", "") for h in (after or {}).values())
-    return bool(before) or not all(str(home).startswith("nbdist.") for home in homes)
+    for hook in after.values() if after else ():
+        if not str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("nbdist."):
+            return True
+    return bool(before)
 
 
 def future_hooks(tensor: Tensor) -> Mapping[int, Any]:

@@ -2,10 +2,11 @@
 
 import hashlib
 import pickle
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from math import prod
+from types import EllipsisType, NoneType
 from typing import Any, NamedTuple
 
 import torch
@@ -17,10 +18,23 @@ from nbdist.spmd.rules.language import Operand, Rule, RuleError, Signature, bind
 from nbdist.spmd.rules.registry import BY_KEY, Entry
 
 _CONSTANTS = frozenset(
-    (int, float, bool, complex, str, type(None), type(...), torch.dtype, torch.memory_format)
+    (
+        int,
+        float,
+        bool,
+        complex,
+        str,
+        NoneType,
+        EllipsisType,
+        torch.dtype,
+        torch.memory_format,
+        Layout,
+    )
 )
 _SMALL = 1 << 16
-_TENSOR = (Tensor, None)
+
+Frozen = tuple[Any, ...]
+"""A call's arguments without its tensors, as flat hashable tokens: see `freeze`."""
 
 
 class Meta(NamedTuple):
@@ -51,38 +65,65 @@ class Unrecordable(Exception):
     """A call that has to run on whole tensors. Its text says why."""
 
 
-def freeze(value: Any, tensors: list[Tensor]) -> Any:
-    """A hashable form of an argument, whose tensors are left out and appended to ``tensors``."""
-    kind = type(value)
-    if kind in _CONSTANTS or kind is Layout:
-        return kind, value
-    if isinstance(value, Tensor):
-        tensors.append(value)
-        return _TENSOR
-    if kind is tuple or kind is list or kind is torch.Size:
-        return list if kind is list else tuple, tuple([freeze(item, tensors) for item in value])
-    if kind is slice:
-        return slice, tuple([freeze(end, tensors) for end in (value.start, value.stop, value.step)])
-    if kind is dict:
-        return dict, tuple([(key, freeze(item, tensors)) for key, item in value.items()])
-    if value is Operand:  # where a tensor was, in a graph from another trainer
-        return _TENSOR
-    if isinstance(value, float):  # NumPy's
-        return float, float(value)
-    raise Unrecordable(f"it takes a {kind.__name__}")
+def freeze(args: Iterable[Any], kwargs: Mapping[str, Any] | None, tensors: list[Tensor]) -> Frozen:
+    """The cache key of a call's arguments. Their tensors are appended to ``tensors``.
+
+    It runs for every op of every step, so it is one pass that builds one flat tuple: the keywords,
+    then a type for each value, followed by the constant itself or by a container's items.
+    """
+    tokens: list[Any] = [tuple(kwargs) if kwargs else ()]
+    _flatten((*args, *kwargs.values()) if kwargs else args, tokens, tensors)
+    return tuple(tokens)
 
 
-def thaw(frozen: Any, tensors: Iterator[Any]) -> Any:
-    kind, value = frozen
+def _flatten(values: Iterable[Any], tokens: list[Any], tensors: list[Tensor]) -> None:
+    for value in values:
+        kind = type(value)
+        if kind in _CONSTANTS:
+            tokens += kind, value
+        elif isinstance(value, Tensor):
+            tokens.append(Tensor)
+            tensors.append(value)
+        elif kind is tuple or kind is list or kind is torch.Size:
+            tokens += list if kind is list else tuple, len(value)
+            _flatten(value, tokens, tensors)
+        elif kind is slice:
+            tokens += slice, 3
+            _flatten((value.start, value.stop, value.step), tokens, tensors)
+        elif kind is dict:
+            tokens += dict, tuple(value)
+            _flatten(value.values(), tokens, tensors)
+        elif value is Operand:  # where a tensor was, in a graph from another trainer
+            tokens.append(Tensor)
+        elif isinstance(value, float):  # NumPy's
+            tokens += float, float(value)
+        else:
+            tokens += Unrecordable, kind.__name__
+            if isinstance(value, list | tuple):
+                _flatten(value, [], tensors)
+
+
+def thaw(frozen: Frozen, tensors: Iterable[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The ``args`` and ``kwargs`` again, with ``tensors`` in the places of theirs."""
+    tokens, given = iter(frozen), iter(tensors)
+    keywords = next(tokens)
+    values = [_rebuild(kind, tokens, given) for kind in tokens]
+    count = len(values) - len(keywords)
+    return tuple(values[:count]), dict(zip(keywords, values[count:], strict=True))
+
+
+def _rebuild(kind: type, tokens: Iterator[Any], tensors: Iterator[Any]) -> Any:
     if kind is Tensor:
         return next(tensors)
-    if kind is tuple or kind is list:
-        return kind([thaw(item, tensors) for item in value])
-    if kind is slice:
-        return slice(*(thaw(end, tensors) for end in value))
+    value = next(tokens)
+    if kind in _CONSTANTS:
+        return value
+    if kind is Unrecordable:
+        raise Unrecordable(f"it takes a {value}")
     if kind is dict:
-        return {key: thaw(item, tensors) for key, item in value}
-    return value
+        return {key: _rebuild(next(tokens), tokens, tensors) for key in value}
+    items = [_rebuild(next(tokens), tokens, tensors) for _ in range(value)]
+    return slice(*items) if kind is slice else kind(items)
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,7 +135,7 @@ class Op:
     """
 
     entry: Entry
-    arguments: Any
+    arguments: Frozen
     operands: tuple[Meta, ...]
     context: Context
     device: torch.device
@@ -119,29 +160,37 @@ class Op:
 
     @cached_property
     def wire(self) -> tuple[Any, ...]:
-        arguments = thaw(self.arguments, iter([Operand] * len(self.operands)))
+        arguments = thaw(self.arguments, [Operand] * len(self.operands))
         return self.entry.key, arguments, self.operands, self.context
 
     @cached_property
     def text(self) -> str:
         return repr(self.wire)
 
-    @cached_property
-    def bind(self) -> Callable[[Sequence[Any]], tuple[Any, Any]]:
-        """A function from the tensors to the call's ``args`` and ``kwargs``."""
-        args, kwargs = self.arguments[1]
-        count = len(self.operands)
-        if args[1][:count] == (_TENSOR,) * count:  # the usual case, made quick
-            rest, named = thaw((tuple, args[1][count:]), iter(())), thaw(kwargs, iter(()))
-            return lambda tensors: ((*tensors, *rest), named)
-        return lambda tensors: thaw(self.arguments, iter(tensors))
+    def bound(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """``function`` with this call's constant arguments filled in. It takes the tensors."""
+        count, (args, kwargs) = len(self.operands), self.wire[1]
+        if args[:count] != (Operand,) * count:
+
+            def nested(*tensors: Tensor) -> Any:
+                args, kwargs = thaw(self.arguments, tensors)
+                return function(*args, **kwargs)
+
+            return nested
+        if not (rest := args[count:]) and not kwargs:
+            return function
+        return lambda *tensors: function(*tensors, *rest, **kwargs)
 
 
 @lru_cache(maxsize=16384)
 def describe(
-    entry: Entry, arguments: Any, operands: tuple[Meta, ...], context: Context, device: torch.device
+    entry: Entry, arguments: Frozen, operands: tuple[Meta, ...], modes: Any, device: torch.device
 ) -> Op | str:
-    """Work out a call's outputs and its rule, or say why it can't be recorded."""
+    """Work out a call's outputs and its rule, or say why it can't be recorded.
+
+    ``modes`` is a `Context` or a plain tuple of its fields, which is quicker to make.
+    """
+    context = Context(*modes)
     autocast = torch.autocast(
         device.type, context.autocast, context.autocast is not None, cache_enabled=False
     )
@@ -151,7 +200,7 @@ def describe(
     try:
         with torch.inference_mode(False), tracing.rehearsing(fake=not real), autocast:
             fakes = [_fake(meta, device) for meta in operands]
-            args, kwargs = thaw(arguments, iter(fakes))
+            args, kwargs = thaw(arguments, fakes)
             with torch.set_grad_enabled(context.grad):
                 result = entry.function(*args, **kwargs)
             results = [result] if isinstance(result, Tensor) else list(result)
@@ -163,6 +212,8 @@ def describe(
             }
             metas = [Meta.of(one) for one in results]
             changed = any(tracing.version(fake) for fake in fakes)
+    except Unrecordable as error:
+        return str(error)
     except Exception:  # the real call will explain, if it is a mistake
         return "its result can't be told from shapes alone"
     if changed or aliased - {0} or any(one.device != device for one in results):
@@ -186,10 +237,10 @@ def _fake(meta: Meta, device: torch.device) -> Tensor:
 
 
 def _signature(
-    entry: Entry, arguments: Any, operands: Sequence[Meta], outputs: Sequence[Meta]
+    entry: Entry, arguments: Frozen, operands: Sequence[Meta], outputs: Sequence[Meta]
 ) -> Signature | None:
     inputs, results = ([Operand(m.shape, m.dtype) for m in metas] for metas in (operands, outputs))
-    args, kwargs = thaw(arguments, iter(inputs))
+    args, kwargs = thaw(arguments, inputs)
     if entry.built_in and "axis" in kwargs:  # PyTorch also takes NumPy's word for it
         kwargs["dim"] = kwargs.pop("axis")
     try:
@@ -255,6 +306,12 @@ class Graph:
         return frozenset(value for node in nodes for value in node.operands)
 
     @cached_property
+    def views(self) -> dict[int, Node]:
+        """The node of each value that shares memory with that node's first operand."""
+        nodes = (node for node in self.nodes if node.op.view)
+        return {node.first + i: node for node in nodes for i in range(len(node.op.outputs))}
+
+    @cached_property
     def inputs(self) -> tuple[Source, ...]:
         return tuple(s for s in self.sources if s.name is None and s.value in self.used)
 
@@ -312,7 +369,7 @@ class Graph:
 def _receive(device: Any, key: str, arguments: Any, operands: Any, context: Context) -> Op:
     if key not in BY_KEY:
         raise RuntimeError(f"Another trainer has a rule for {key}. Register it on every trainer.")
-    op = describe(BY_KEY[key], freeze(arguments, []), operands, context, device)
+    op = describe(BY_KEY[key], freeze(*arguments, []), operands, context, device)
     if isinstance(op, str):
         raise RuntimeError(f"Another trainer recorded {key}, but here {op}.")
     return op

@@ -1,7 +1,7 @@
 """Lowers a graph to the program that one trainer runs."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from itertools import count
 from math import prod
@@ -14,7 +14,7 @@ from nbdist.plan import Layout
 from nbdist.spmd.choices import Choice, Need, choose
 from nbdist.spmd.cuts import canonical
 from nbdist.spmd.fusion import fuse
-from nbdist.spmd.graph import Graph, Node
+from nbdist.spmd.graph import Context, Graph, Node
 from nbdist.spmd.steps import STACKED, Compute, Fetch, Form, Rejoin, Reshard, Step, SumGradient
 from nbdist.spmd.transfers import Collective, Holding, Place, Transfer
 from nbdist.traffic import Label
@@ -139,18 +139,26 @@ class Program:
         return found
 
     @cached_property
-    def _schedule(self) -> list[tuple[Step, tuple[int, ...], Any, bool]]:
-        """Each step, the slots that nothing needs after it, its modes, and whether it is random."""
-        needed = set(self.results)
-        schedule: list[tuple[Step, tuple[int, ...], Any, bool]] = []
+    def _usual(self) -> Context:
+        return self.graph.live[0].op.context._replace(grad=self.differentiable)
+
+    @cached_property
+    def _instructions(self) -> list[tuple[Any, ...]]:
+        """Each step, with all that `run` needs of it worked out beforehand.
+
+        That is its function, unless it has modes or a seed of its own, and the slots that it reads,
+        that it writes, and that nothing needs after it.
+        """
+        needed, found = set(self.results), []
         for step in reversed(self.steps):
             spent = tuple({*step.reads, *step.writes} - needed)
             needed.update(step.reads)
-            if isinstance(step, Compute):
-                schedule.append((step, spent, step.op.context, step.op.signature.rule.random))
-            else:
-                schedule.append((step, spent, None, False))
-        return schedule[::-1]
+            special = isinstance(step, Fetch) or (
+                isinstance(step, Compute)
+                and (step.op.context != self._usual or step.op.signature.rule.random)
+            )
+            found.append((step, None if special else step.function, step.reads, step.writes, spent))
+        return found[::-1]
 
     def run(
         self,
@@ -164,28 +172,31 @@ class Program:
         for source, tensor in zip(self.graph.inputs, inputs, strict=True):
             slots[source.value] = tensor
         draws = count()  # a checkpoint's two runs agree on this, if not on the values' numbers
-        usual = self.graph.live[0].op.context._replace(grad=self.differentiable)
-        with _modes(device, *usual):
-            for step, spent, context, random in self._schedule:
-                operands = [slots[slot] for slot in step.reads]
-                if random:
-                    reseed(next(draws), step.piece)  # type: ignore[attr-defined]
+        read = slots.__getitem__
+        with _modes(device, *self._usual):
+            for step, function, reads, writes, spent in self._instructions:
                 try:
-                    if type(step) is Fetch:
-                        results: Sequence[Tensor] = (tile(step.name),)
-                    elif context is None or context == usual:
-                        results = step(*operands)
+                    if function is not None:
+                        results = function(*map(read, reads))
+                    elif type(step) is Fetch:
+                        results = tile(step.name)
                     else:
-                        with _modes(device, *context):
-                            results = step(*operands)
+                        if step.op.signature.rule.random:
+                            reseed(next(draws), step.piece)
+                        context = step.op.context
+                        with nullcontext() if context == self._usual else _modes(device, *context):
+                            results = step.function(*map(read, reads))
                 except Exception as error:
                     if isinstance(step, Compute):
                         error.add_note(f"nbdist deferred this call; it is {step.name}.")
                     raise
+                if isinstance(results, Tensor):
+                    slots[writes[0]] = results
+                else:
+                    for slot, result in zip(writes, results, strict=True):
+                        slots[slot] = result
                 if inspect is not None:
-                    inspect(step, results)
-                for slot, result in zip(step.writes, results, strict=True):
-                    slots[slot] = result
+                    inspect(step, list(map(read, writes)))
                 for slot in spent:
                     slots[slot] = None
         return [slots[slot] for slot in self.results]

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction, set_checkpoint_early_stop
 
 from nbdist._torch import listening, tracing
-from nbdist.spmd.graph import Context, Graph, Unrecordable, describe, freeze
+from nbdist.spmd.graph import Frozen, Graph, Unrecordable, describe, freeze
 from nbdist.spmd.rules.layers import tracked_batch_norm
 from nbdist.spmd.rules.registry import REWRITES, RULES, Entry, functions
 from nbdist.spmd.rules.shapes import whole
@@ -81,6 +81,7 @@ class Recorder(TorchFunctionMode):
         self.tape = Tape(subject.device)
         self.paused = False
         self._names, self._device = subject.names, subject.device
+        self._kind = subject.device.type
         self._awaited: set[int] = set()
         self._inference = torch.is_inference_mode_enabled()
 
@@ -104,14 +105,20 @@ class Recorder(TorchFunctionMode):
             return self.locate(func, args[0])
         if self.paused:
             return self.plain(func, args, kwargs)
-        tensors = tensors_in(args, kwargs)
+        tensors: list[Tensor] = []
+        arguments = freeze(args, kwargs, tensors)
         if self.tape.writes and any(id(tracing.base(t)) in self.tape.writes for t in tensors):
             self.flush()
-        if not any(type(t) is Pending or id(t) in self._names for t in tensors):
+        for tensor in tensors:
+            if type(tensor) is Pending or id(tensor) in self._names:
+                break
+        else:
             if func == DATA:
                 self.tape.forget(args[0])
             return func(*args, **kwargs)
         try:
+            if not kwargs and func not in REWRITES and (entry := RULES.get(func)) is not None:
+                return self._append(entry, arguments, tensors)  # as `_defer` would, but sooner
             return self._defer(func, args, kwargs)
         except Unrecordable as error:
             reason = str(error)
@@ -142,7 +149,7 @@ class Recorder(TorchFunctionMode):
         if (entry := RULES.get(func)) is not None:
             return self._record(entry, args, kwargs)
         if args and type(args[0]) is Pending:
-            wanted = args[0].symbol.meta.requires_grad
+            wanted = self._requires_grad(args[0])
             if func == _REQUIRES_GRAD:
                 return wanted
             if func is Tensor.requires_grad_ and wanted and all((*args[1:], *kwargs.values())):
@@ -154,27 +161,34 @@ class Recorder(TorchFunctionMode):
 
     def _record(self, entry: Entry, args: Any, kwargs: Any) -> Any:
         tensors: list[Tensor] = []
-        arguments = freeze((args, kwargs), tensors)
+        return self._append(entry, freeze(args, kwargs, tensors), tensors)
+
+    def _append(self, entry: Entry, arguments: Frozen, tensors: list[Tensor]) -> Any:
         if tracing.transforms_active():
             raise Unrecordable("it is inside a torch.func transform")
-        operands = [t.symbol if type(t) is Pending else self._read(t) for t in tensors]
-        kind = self._device.type
+        tape, kind, operands, metas = self.tape, self._kind, [], []
+        for tensor in tensors:
+            value = tape.value_of(tensor) if type(tensor) is Pending else self._read(tensor)
+            operands.append(value)
+            metas.append(tape.metas[value])
         autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-        context = Context(torch.is_grad_enabled(), autocast)
-        metas = tuple([symbol.meta for symbol in operands])
+        modes = torch.is_grad_enabled(), autocast
         self.paused = True  # a custom Function with a rule is called to find its shapes
         try:
-            op = describe(entry, arguments, metas, context, self._device)
+            op = describe(entry, arguments, tuple(metas), modes, self._device)
         finally:
             self.paused = False
         if isinstance(op, str):
             raise Unrecordable(op)
         if op.identity:
             return tensors[0]
-        results = self.tape.record(op, operands)
+        results = tape.record(op, operands)
         return results[0] if op.pack is None else op.pack(results)
 
-    def _read(self, tensor: Tensor) -> Any:
+    def _requires_grad(self, pending: Pending) -> bool:
+        return self.tape.metas[self.tape.value_of(pending)].requires_grad
+
+    def _read(self, tensor: Tensor) -> int:
         name = self._names.get(id(tensor))
         if name is None:
             if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout is not torch.strided:
@@ -190,7 +204,7 @@ class Recorder(TorchFunctionMode):
         target = args[0]
         if type(target) is not Pending or not self.tape.is_private(target):
             raise Unrecordable("it changes memory that another tensor shares")
-        if target.symbol.meta.requires_grad and not torch.is_grad_enabled():
+        if self._requires_grad(target) and not torch.is_grad_enabled():
             raise Unrecordable("it changes a tensor under no_grad")
         result = self._record(RULES[pure], args, kwargs) if pure in RULES else None
         if result is None or result.shape != target.shape:
@@ -282,7 +296,7 @@ class Recorder(TorchFunctionMode):
 
     def before_function(self) -> None:
         if not self.paused:
-            self._awaited = {id(pending) for _, pending in self.tape.live()}
+            self._awaited = set(map(id, self.tape.live().values()))
             self.flush()
 
     def in_function(self, cls: type, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -337,16 +351,8 @@ def reaching(parameter: Tensor, access: Callable[[], Any]) -> Any:
 
 
 def tensors_in(args: Any, kwargs: Mapping[str, Any]) -> list[Tensor]:
-    found = []
-    for value in (*args, *kwargs.values()) if kwargs else args:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, list | tuple):
-            found += tensors_in(value, {})
-        elif type(value) is slice:
-            found += tensors_in((value.start, value.stop, value.step), {})
-        elif type(value) is dict:
-            found += tensors_in((), value)
+    found: list[Tensor] = []
+    freeze(args, kwargs, found)
     return found
 
 

@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
+from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -47,12 +48,11 @@ class Step:
 
     reads: tuple[int, ...] = ()
     writes: tuple[int, ...] = ()
+    function: Any
+    """From the tensors that it reads to the one that it writes, or to a sequence of them."""
 
     def collectives(self, backward: bool) -> list[Collective]:
         return []
-
-    def __call__(self, *tensors: Tensor) -> Sequence[Tensor]:
-        raise NotImplementedError
 
 
 @dataclass(eq=False)
@@ -73,22 +73,21 @@ class Rejoin(Step):
     size: int | None = None
     added: int = 0
 
-    def __call__(self, *tensors: Tensor) -> Sequence[Tensor]:
-        (x,) = tensors
+    def function(self, x: Tensor) -> Tensor:
         if self.source is None:
             x = x.expand(self.batches, *x.shape)
         elif self.source != STACKED:
             x = x.unflatten(self.source, (self.batches, x.shape[self.source] // self.batches))
             x = x.movedim(self.source, 0) if self.source else x
         if self.target == STACKED:
-            return (x,)
+            return x
         if self.size is not None:
             shape = [self.batches, *[1] * self.added, *x.shape[1:]]
             x = x.reshape(shape)
             shape[self.target + 1] = self.size
             x = x.expand(shape)
         x = x.movedim(0, self.target) if self.target else x
-        return (x.flatten(self.target, self.target + 1),)
+        return x.flatten(self.target, self.target + 1)
 
 
 @dataclass(eq=False)
@@ -107,8 +106,8 @@ class Reshard(Step):
     def collectives(self, backward: bool) -> list[Collective]:
         return self.way(backward).collectives
 
-    def __call__(self, *tensors: Tensor) -> Sequence[Tensor]:
-        return (_Reshard.apply(tensors[0], self),)
+    def function(self, x: Tensor) -> Any:
+        return _Reshard.apply(x, self)
 
 
 @dataclass(eq=False)
@@ -119,8 +118,8 @@ class SumGradient(Step):
     def collectives(self, backward: bool) -> list[Collective]:
         return [self.reduction] if backward else []
 
-    def __call__(self, *tensors: Tensor) -> Sequence[Tensor]:
-        return (_SumGradient.apply(tensors[0], self.reduction),)
+    def function(self, x: Tensor) -> Any:
+        return _SumGradient.apply(x, self.reduction)
 
 
 @dataclass(eq=False)
@@ -192,31 +191,39 @@ class Compute(Step):
                 f"{name} sums {partial.nbytes} bytes, but the rule of {self.op.name} implies "
                 f"{declared}. Check its labels and its width."
             )
-        return _Sum.apply(partial, self._reduction)  # type: ignore[no-any-return]
+        return _reduced(partial, self._reduction)
 
-    def __call__(self, *tensors: Tensor) -> Sequence[Tensor]:
-        if not self._apart:
-            return self._once(tensors)
+    @cached_property
+    def function(self) -> Callable[..., Any]:
+        """For most ops it is PyTorch's own function, with no Python around it."""
+        if self._apart:
+            return self._each_batch
+        return self._once if self._idle or self.parts > 1 or self.own_sum else self._kernel
+
+    @cached_property
+    def _kernel(self) -> Callable[..., Any]:
+        local = self.own_sum or self.op.signature.rule.local
+        return self.op.bound(MethodType(local, self) if local else self.op.entry.function)
+
+    def _each_batch(self, *tensors: Tensor) -> Sequence[Tensor]:
         pairs = zip(tensors, self.stacked, strict=True)
         columns = [t.unbind() if stacked else [t] * self.batches for t, stacked in pairs]
-        results = [self._once(operands) for operands in zip(*columns, strict=True)]
+        results = [self._once(*operands) for operands in zip(*columns, strict=True)]
         return [torch.stack(outputs) for outputs in zip(*results, strict=True)]
 
-    def _once(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        op, bias = self.op, self.op.signature.bias
+    def _once(self, *tensors: Tensor) -> Sequence[Tensor]:
+        bias = self.op.signature.bias
         if self._idle:
             return self._nothing(tensors)
-        if self.part and bias is not None and not self.own_sum:
-            # Only the first part adds the bias, but all of them get its gradient.
-            tensors = [t - t.detach() if i == bias else t for i, t in enumerate(tensors)]
-        args, kwargs = op.bind(tensors)
         if self.own_sum is not None:
-            return (self.own_sum(self, *args, **kwargs),)
-        local: Callable[..., Any] | None = op.signature.rule.local
-        result = local(self, *args, **kwargs) if local else op.entry.function(*args, **kwargs)
+            return (self._kernel(*tensors),)
+        if self.part and bias is not None:
+            # Only the first part adds the bias, but all of them get its gradient.
+            tensors = tuple(t - t.detach() if i == bias else t for i, t in enumerate(tensors))
+        result = self._kernel(*tensors)
         if self.parts > 1:
             return (self.sum(result),)
-        return (result,) if op.pack is None else result  # type: ignore[no-any-return]
+        return (result,) if self.op.pack is None else result  # type: ignore[no-any-return]
 
     def _nothing(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         """An empty piece. Many kernels refuse one, but its backward must still take place."""
@@ -233,21 +240,11 @@ class Compute(Step):
 
 
 def _reduced(tensor: Tensor, reduction: Collective) -> Tensor:
+    """The sum over the trainers. Autograd sees only a copy, so the gradient passes unchanged."""
     total = tensor.clone(memory_format=torch.contiguous_format)
     if total.numel():
-        group(reduction.members).all_reduce(total, reduction.label).wait()
+        group(reduction.members).all_reduce(total.detach(), reduction.label).wait()
     return total
-
-
-class _Sum(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, partial: Tensor, reduction: Collective) -> Tensor:
-        ctx.set_materialize_grads(False)
-        return _reduced(partial, reduction)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> Any:
-        return grad, None
 
 
 class _SumGradient(torch.autograd.Function):

@@ -5,7 +5,7 @@ turns, in place, into a plain tensor of this trainer's rows.
 """
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -18,32 +18,10 @@ from nbdist.spmd.graph import Graph, Meta, Node, Op, Source
 Run = Callable[[Graph, Mapping[int, Tensor]], Sequence[Tensor]]
 
 
-class Symbol:
-    """A value of the graph. A view also knows how it was made, and ``family`` holds all views."""
-
-    __slots__ = ("family", "index", "meta", "op", "parent", "pending", "real", "value")
-
-    def __init__(self, value: int, meta: Meta, real: Tensor | None = None) -> None:
-        self.value, self.meta, self.real = value, meta, real
-        self.parent: Symbol | None = None
-        self.op: Op | None = None
-        self.index = 0
-        self.pending: Callable[[], Pending | None] = _nobody
-        self.family: list[Symbol] | None = None
-
-    @property
-    def base(self) -> "Symbol":
-        return self if self.parent is None else self.parent.base
-
-
-def _nobody() -> None:
-    return None
-
-
-class Pending(tracing.Hollow):
+class Pending(tracing.Storageless):
     """The result of a recorded op."""
 
-    symbol: Symbol
+    _nbdist_value: int
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         if torch.overrides.has_torch_function((self,)):  # inside the forward: compute it
@@ -51,133 +29,167 @@ class Pending(tracing.Hollow):
         return f"<uncomputed tensor of shape {list(self.shape)}, {self.dtype}>"
 
 
-_graph = lru_cache(maxsize=64)(Graph)
-
-
 class Tape:
+    """Values are numbered as they appear.
+
+    Recording is on the path of every op, so it only appends to flat lists. It leaves almost no
+    objects for the garbage collector to walk, and a tape that repeats finds its `Graph` by them.
+    """
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.clear()
 
     def clear(self) -> None:
         self._sources: list[Source] = []
-        self._nodes: list[Node] = []
-        self._symbols: list[Symbol] = []
-        self._read: dict[int, tuple[Symbol, int]] = {}
+        self._calls: list[Any] = []  # for each: the op, its first output, its operands
+        self.metas: list[Meta] = []
+        self._pending: list[Callable[[], Pending | None]] = []
+        self._bases: dict[int, int] = {}  # of views
+        self._reals: dict[int, Tensor] = {}  # the tensors that sources were read from
         self._inputs: dict[int, Tensor] = {}
+        self._read: dict[int, int] = {}
+        self._versions: dict[int, int] = {}
         self.writes: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def read(self, tensor: Tensor, name: str | None) -> Symbol:
+    def value_of(self, pending: Pending) -> int:
+        value = pending._nbdist_value
+        if value >= len(self._pending) or self._pending[value]() is not pending:
+            raise tracing.Uncomputed(
+                "This tensor was never computed: it is left from a forward pass that failed, or "
+                "belongs to another model's. Drop it, or call nbdist.spmd.eager(module) on the "
+                "module that hands it to the other model."
+            )
+        return value
+
+    def read(self, tensor: Tensor, name: str | None) -> int:
         """The value of a parameter, or of a plain tensor as it is now."""
+        value = self._read.get(id(tensor))
         version = 0 if name is not None else tracing.version(tensor)
-        symbol, seen = self._read.get(id(tensor), (None, None))
-        if symbol is not None and seen == version >= 0:
-            return symbol
-        symbol = Symbol(len(self._symbols), Meta.of(tensor), tensor)
-        if name is not None and 0 in symbol.meta.strides:  # a job's placeholder for a dense tensor
-            symbol.meta = symbol.meta._replace(strides=_dense_strides(symbol.meta.shape))
+        if value is not None and self._versions[value] == version >= 0:
+            return value
+        value = self._read[id(tensor)] = len(self.metas)
+        trained = tensor.requires_grad
+        source = _source(value, name, tensor.shape, tensor.stride(), tensor.dtype, trained)
         if name is None:
-            with torch.set_grad_enabled(symbol.meta.requires_grad):
-                copy = tensor.to(self.device, copy=True, memory_format=torch.contiguous_format)
-            self._inputs[symbol.value] = copy
-        self._read[id(tensor)] = symbol, version
-        self._symbols.append(symbol)
-        self._sources.append(Source(symbol.value, symbol.meta, name))
-        return symbol
+            with torch.set_grad_enabled(trained):
+                self._inputs[value] = tensor.to(
+                    self.device, copy=True, memory_format=torch.contiguous_format
+                )
+        self._reals[value], self._versions[value] = tensor, version
+        self._sources.append(source)
+        self.metas.append(source.meta)
+        self._pending.append(_nobody)
+        return value
 
     def forget(self, tensor: Tensor) -> None:
-        """``tensor`` may change without a sign, so read it afresh next time."""
+        """``tensor`` may change without a new version, so read it afresh next time."""
         self._read.pop(id(tensor), None)
 
-    def record(self, op: Op, operands: Sequence[Symbol]) -> list[Pending]:
-        first, results = len(self._symbols), []
-        self._nodes.append(Node(op, tuple([symbol.value for symbol in operands]), first))
-        for index, meta in enumerate(op.outputs):
-            symbol = Symbol(first + index, meta)
+    def record(self, op: Op, operands: Sequence[int]) -> list[Pending]:
+        value, results = len(self.metas), []
+        self._calls += (op, value, *operands)
+        self.metas += op.outputs
+        for shape, strides, dtype, _ in op.outputs:
+            pending = tracing.without_storage(Pending, shape, strides, dtype, self.device)
+            pending._nbdist_value = value
+            self._pending.append(weakref.ref(pending))
             if op.view:
-                symbol.parent, symbol.op, symbol.index = operands[0], op, index
-                base = symbol.base
-                base.family = base.family or [base]
-                base.family.append(symbol)
-            self._symbols.append(symbol)
-            results.append(self._embody(symbol))
+                self._bases[value] = self._bases.get(operands[0], operands[0])
+            results.append(pending)
+            value += 1
         return results
 
-    def _embody(self, symbol: Symbol) -> Pending:
-        meta = symbol.meta
-        pending = Pending(meta.shape, meta.strides, meta.dtype, self.device)
-        pending.symbol, symbol.pending = symbol, weakref.ref(pending)
-        return pending
-
-    @staticmethod
-    def is_private(pending: Pending) -> bool:
+    def is_private(self, pending: Pending) -> bool:
         """Whether no other tensor would see a change to this one."""
-        base = pending.symbol.base
-        others = (one for one in base.family or () if one is not pending.symbol)
-        return base.real is None and all(one.pending() is None for one in others)
+        own = self.value_of(pending)
+        base = self._bases.get(own, own)
+        aliases = (v for v in range(base, len(self.metas)) if self._bases.get(v, v) == base)
+        others = (value for value in aliases if value != own)
+        return base not in self._reals and all(self._pending[v]() is None for v in others)
 
-    @staticmethod
-    def overwrite(pending: Pending, result: Pending) -> None:
+    def overwrite(self, pending: Pending, result: Pending) -> None:
         """Make ``pending`` stand for ``result``, as an in-place op does."""
-        pending.symbol.pending = _nobody
-        pending.symbol, result.symbol.pending = result.symbol, weakref.ref(pending)
+        self._pending[pending._nbdist_value] = _nobody
+        self._bind(pending, result._nbdist_value)
+
+    def _bind(self, pending: Pending, value: int) -> Pending:
+        pending._nbdist_value, self._pending[value] = value, weakref.ref(pending)
+        return pending
 
     def run_up_to(self, pending: Pending, flush: Callable[[], None]) -> None:
         """Run only the ops up to ``pending``, so that later ones send their gradient through it."""
-        nodes, symbols, inputs, writes = self._nodes, self._symbols, self._inputs, self.writes
-        count = sum(node.first <= pending.symbol.value for node in nodes)
-        if count == len(nodes):
+        last = self.value_of(pending)
+        later = [node for node in _nodes(self._calls) if node.first > last]
+        if not later:
             return flush()
-        start, names = nodes[count].first, {s.value: s.name for s in self._sources}
+        start, names = later[0].first, {s.value: s.name for s in self._sources}
         tensors: dict[int, Tensor] = {}
-        for value in (value for node in nodes[count:] for value in node.operands):
-            symbol = symbols[value]
-            if symbol.real is not None:
-                tensors[value] = inputs.get(value, symbol.real)
+        for value in dict.fromkeys(value for node in later for value in node.operands):
+            if value in self._reals:
+                tensors[value] = self._inputs.get(value, self._reals[value])
             elif value < start:
-                held = symbol.pending()
-                tensors[value] = self._embody(symbol) if held is None else held
-        self._nodes, self._symbols, self.writes = nodes[:count], symbols[:start], {}
+                if (held := self._pending[value]()) is None:
+                    held = tracing.without_storage(Pending, *self.metas[value][:3], self.device)
+                tensors[value] = self._bind(held, value)
+        references, writes = self._pending, self.writes
+        del self._calls[-sum(2 + len(node.operands) for node in later) :]
+        self._pending, self.writes = references[:start], {}
         flush()
         moved = {value: self.read(tensor, names.get(value)) for value, tensor in tensors.items()}
-        for op, operands, first in nodes[count:]:
+        for op, operands, first in later:
             results = self.record(op, [moved[value] for value in operands])
             for value, result in enumerate(results, first):
-                moved[value] = result.symbol
-                if (held := symbols[value].pending()) is not None:
-                    self.overwrite(held, result)
+                moved[value] = result._nbdist_value
+                if (held := references[value]()) is not None:
+                    self._bind(held, moved[value])
         self.writes = writes
 
-    def live(self) -> list[tuple[Symbol, Pending]]:
+    def live(self) -> dict[int, Pending]:
         """The results that Python still refers to."""
-        return [(s, pending) for s in self._symbols if (pending := s.pending()) is not None]
+        return {v: held for v, ref in enumerate(self._pending) if (held := ref()) is not None}
 
     def run(self, run: Run, watch: Callable[[Tensor, str], None]) -> None:
         """Compute every live tensor. ``watch`` gets those whose gradient will be incomplete."""
-        live = self.live()
-        bases = [s for s in dict.fromkeys(s.base for s, _ in live) if s.real is None]
-        graph = _graph(tuple(self._sources), tuple(self._nodes), tuple(s.value for s in bases))
-        inputs, writes, symbols = self._inputs, self.writes, self._symbols
+        live, reals, inputs, writes = self.live(), self._reals, self._inputs, self.writes
+        bases = dict.fromkeys(self._bases.get(value, value) for value in live)
+        outputs = tuple(base for base in bases if base not in reals)
+        graph = _graph(tuple(self._sources), tuple(self._calls), outputs)
         self.clear()
-        try:
-            for symbol, real in zip(bases, run(graph, inputs), strict=True):
-                symbol.real = _with_strides(real, symbol.meta.strides)
-            for symbol, pending in live:
-                tracing.become(pending, _compute(symbol))
-                del pending.symbol
-                symbol.real = pending
-                if symbol.meta.requires_grad and symbol.value in graph.differentiated:
-                    watch(pending, graph.names[symbol.value])
-            for buffer, value in writes.values():
-                buffer.data.copy_(value)
-        finally:
-            for symbol in symbols:  # break the cycles, so that activations are freed at once
-                symbol.real = symbol.family = None
+        for value, real in zip(outputs, run(graph, inputs), strict=True):
+            reals[value] = _with_strides(real, graph.metas[value].strides)
+        for value, pending in live.items():
+            tracing.become(pending, _compute(value, graph, reals))
+            del pending._nbdist_value
+            reals[value] = pending
+            if graph.metas[value].requires_grad and value in graph.differentiated:
+                watch(pending, graph.names[value])
+        for buffer, updated in writes.values():
+            buffer.data.copy_(updated)
 
 
-@lru_cache(maxsize=1024)
-def _dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return torch.empty(shape, device="meta").stride()
+def _nobody() -> None:
+    return None
+
+
+def _nodes(calls: Sequence[Any]) -> Iterator[Node]:
+    at = 0
+    while at < len(calls):
+        end = at + 2 + len(calls[at].operands)
+        yield Node(calls[at], tuple(calls[at + 2 : end]), calls[at + 1])
+        at = end
+
+
+@lru_cache(maxsize=64)
+def _graph(sources: tuple[Source, ...], calls: tuple[Any, ...], outputs: tuple[int, ...]) -> Graph:
+    return Graph(sources, tuple(_nodes(calls)), outputs)
+
+
+@lru_cache(maxsize=16384)
+def _source(value: int, name: str | None, shape: Any, strides: Any, *rest: Any) -> Source:
+    if name is not None and 0 in strides:  # a job's placeholder for a dense tensor
+        strides = torch.empty(shape, device="meta").stride()
+    return Source(value, Meta(tuple(shape), strides, *rest), name)
 
 
 def _with_strides(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
@@ -187,12 +199,12 @@ def _with_strides(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
         return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 
-def _compute(symbol: Symbol) -> Tensor:
+def _compute(value: int, graph: Graph, reals: Mapping[int, Tensor]) -> Tensor:
     """A view is made again from its base, so that the two share memory as they should."""
-    if symbol.real is not None:
-        return symbol.real
-    assert symbol.op is not None and symbol.parent is not None
-    args, kwargs = symbol.op.bind([_compute(symbol.parent)])
-    with torch.set_grad_enabled(symbol.op.context.grad):
-        result = symbol.op.entry.function(*args, **kwargs)
-    return result if symbol.op.pack is None else result[symbol.index]  # type: ignore[no-any-return]
+    if value in reals:
+        return reals[value]
+    op, (parent, *_), first = graph.views[value]
+    base = _compute(parent, graph, reals)
+    with torch.set_grad_enabled(op.context.grad):
+        result = op.bound(op.entry.function)(base)
+    return result if op.pack is None else result[value - first]  # type: ignore[no-any-return]

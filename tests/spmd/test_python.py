@@ -447,3 +447,22 @@ def test_training_goes_on_after_one_trainers_forward_fails(cluster):
     with pytest.raises(WorkerError, match="shapes cannot be multiplied"):
         cluster.call(fail_then_train, True)
     cluster.call(fail_then_train, False)
+
+
+def use_a_leftover():
+    def body(self, x):
+        y = self.block(x)
+        if self.calls == 2:
+            KEPT["leftover"] = y
+            raise KeyError
+        return y + KEPT.pop("leftover", 0)
+
+    both = pair(body).train(1)
+    with pytest.raises(KeyError):
+        both.model(randn(0, 3, 4))
+    with pytest.raises(RuntimeError, match="left from a forward pass that failed"):
+        both.model(randn(0, 3, 4))
+
+
+def test_a_tensor_from_a_failed_forward_is_refused(cluster):
+    cluster.call(use_a_leftover)

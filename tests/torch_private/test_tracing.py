@@ -9,7 +9,9 @@ from nbdist._torch import tracing
 
 
 def test_a_hollow_tensor_refuses_reads_and_can_become_a_real_one():
-    hollow = tracing.Hollow((2,), (1,), torch.float32, torch.device("cpu"))
+    hollow = tracing.without_storage(
+        tracing.Storageless, (2,), (1,), torch.float32, torch.device("cpu")
+    )
     with pytest.raises(RuntimeError, match="has not been computed"):
         hollow + 1
     leaf = torch.ones(2, requires_grad=True)
