@@ -17,6 +17,7 @@ from nbdist.cluster.export import Export, Journal, export
 from nbdist.cluster.hub import Hub
 from nbdist.cluster.jobs import JobRequests
 from nbdist.cluster.launch import Launcher, LocalLauncher
+from nbdist.cluster.paused_call import PausedCall
 from nbdist.cluster.reads import reads_of_cell
 from nbdist.cluster.run import Run
 from nbdist.cluster.schedule import Schedule
@@ -24,7 +25,6 @@ from nbdist.cluster.screen import cell_number, ipython
 from nbdist.cluster.selectors import Selector, abbreviate, select
 from nbdist.cluster.shipping import Holdings, Shipper
 from nbdist.cluster.status import Status, collect
-from nbdist.cluster.visit import Visit
 from nbdist.plan import PlanError
 from nbdist.rpc.serializer import Packer
 from nbdist.worker.streams import read_log
@@ -210,16 +210,20 @@ class Cluster(JobRequests):
         shipments, needed = self._shipper.prepare(workers, pushed=values)
         requests = {name: (f"{_REQUESTS}:push", shipments[name]) for name in workers}
 
-        def work(visit: Visit) -> tuple[Run | None, Any]:
-            return self._schedule.occupant(workers[0]), visit.execute(requests)[workers[0]]
+        def work(call: PausedCall) -> tuple[Run | None, Any]:
+            return self._schedule.occupant(workers[0]), call.execute(requests)[workers[0]]
 
-        self.journal.push(values, needed, workers, *self._visit("The push", workers, 60, work))
+        self.journal.push(
+            values, needed, workers, *self._while_paused("The push", workers, 60, work)
+        )
 
     def gather(self, expression: str, on: Selector = None, timeout: float | None = 60) -> Any:
         """Each worker's value of an expression: at once, or at the next step boundary."""
         workers = self._select(on)
         fetch = partial(self._query(expression, workers).fetch, workers=workers)
-        parcels = self._visit(f"Gathering `{expression}`", workers, timeout, fetch, company=True)
+        parcels = self._while_paused(
+            f"Gathering `{expression}`", workers, timeout, fetch, company=True
+        )
         return {name: value.load() for name, (value, _) in parcels.items()}
 
     def pull(self, expression: str, on: Selector = None, timeout: float | None = 60) -> Any:
@@ -230,7 +234,9 @@ class Cluster(JobRequests):
         worker = self._select(on)[0]
         query = self._query(expression, tuple(self._hub.alive({worker, *self.trainers})))
         fetch = partial(query.fetch_whole, worker=worker)
-        parcels = self._visit(f"Pulling `{expression}`", (worker,), timeout, fetch, company=True)
+        parcels = self._while_paused(
+            f"Pulling `{expression}`", (worker,), timeout, fetch, company=True
+        )
         return pulling.unpack_whole(parcels, expression)
 
     def pull_into(self, name: str, expression: str | None = None, on: Selector = None) -> None:
@@ -273,7 +279,9 @@ class Cluster(JobRequests):
         requests = dict.fromkeys(workers, (f"{_REQUESTS}:call_named", function, arguments))
         title = function.rpartition(":")[2]
         try:
-            values = self._visit(title, workers, timeout, lambda visit: visit.execute(requests))
+            values = self._while_paused(
+                title, workers, timeout, lambda call: call.execute(requests)
+            )
         except WorkerError as error:
             raise _plan_error_or(error) from None
         return {name: packed.load() for name, packed in values.items()}
@@ -436,13 +444,13 @@ class Cluster(JobRequests):
         schedule.add(run, queue)
         run.start(work, lambda: schedule.remove(run))
 
-    def _visit(
+    def _while_paused(
         self, title: str, workers: tuple[str, ...], timeout: float | None,
-        work: Callable[[Visit], Any], company: bool = False,
+        work: Callable[[PausedCall], Any], company: bool = False,
     ) -> Any:  # fmt: skip
         run = Run(self._hub, workers, title)
-        visit = Visit(self._schedule, run, timeout, company)
-        run.start(lambda: visit.do(work), lambda: None)
+        call = PausedCall(self._schedule, run, timeout, company)
+        run.start(lambda: call.do(work), lambda: None)
         return _value(run)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from nbdist.cluster.errors import WorkerError
-from nbdist.cluster.hub import Reply
+from nbdist.cluster.hub import WorkerReply
 from nbdist.cluster.pause import Pause
 from nbdist.cluster.run import Run, Stopped
 from nbdist.cluster.schedule import Schedule, stuck_advice
@@ -56,10 +56,10 @@ class Execution:
         self._hub.explain_deaths()
         raise self._error() or Stopped
 
-    def _unfinished(self) -> list[Reply]:
+    def _unfinished(self) -> list[WorkerReply]:
         return [reply for reply in self._replies.values() if not reply.done]
 
-    def _failed(self) -> list[Reply]:
+    def _failed(self) -> list[WorkerReply]:
         failed = (reply for reply in self._replies.values() if reply.failure)
         return sorted(failed, key=lambda reply: reply.arrived)
 
@@ -202,7 +202,7 @@ class Execution:
         return error
 
 
-def report(failed: list[Reply]) -> WorkerError:
+def report(failed: list[WorkerReply]) -> WorkerError:
     """The first reply's traceback, and a line for each different failure among the others."""
     groups: dict[tuple[str, str], list[str]] = {}
     for reply in failed:

@@ -19,7 +19,7 @@ from nbdist.worker.streams import STREAMS
 
 
 @dataclass(eq=False)
-class Reply:
+class WorkerReply:
     """The answer to one request, once ``done``. A worker's death also ends its requests."""
 
     worker: str
@@ -42,7 +42,7 @@ class Peer:
     death: Failure | None = None
     died: float = 0.0
     explained: bool = False
-    pending: dict[int, Reply] = field(default_factory=dict)
+    pending: dict[int, WorkerReply] = field(default_factory=dict)
     last_output: Output | None = None  # for threads that print after their cell has ended
     offsets: dict[str, int] = field(default_factory=lambda: dict.fromkeys(STREAMS, 0))
 
@@ -107,9 +107,9 @@ class Hub:
 
     def request(
         self, worker: str, kind: str, function: str, *args: Any, output: Output | None = None
-    ) -> Reply:
+    ) -> WorkerReply:
         """Send a request of one of the kinds in `nbdist.worker.messages` to a ready worker."""
-        reply = Reply(worker, next(self._ids), kind == "task", output)
+        reply = WorkerReply(worker, next(self._ids), kind == "task", output)
         with self.lock:
             peer = self.peers[worker]
             if peer.death:

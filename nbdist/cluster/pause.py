@@ -7,9 +7,9 @@ raised until it is one that nobody has passed.
 import time
 from collections.abc import Callable
 
-from nbdist.cluster.hub import Hub, Reply
+from nbdist.cluster.hub import Hub, WorkerReply
 from nbdist.runtime.boundary import Position
-from nbdist.worker.messages import Progress
+from nbdist.worker.messages import CellProgress
 
 _PATIENCE = 0.25  # seconds without headway before another kind of boundary is tried
 _COUPLED = 2  # loops whose step counts differ by more don't wait for each other
@@ -18,14 +18,14 @@ _COUPLED = 2  # loops whose step counts differ by more don't wait for each other
 class Pause:
     """Pauses the tasks of ``replies``; `resume` must follow."""
 
-    def __init__(self, hub: Hub, replies: list[Reply], same_cell: bool = True) -> None:
+    def __init__(self, hub: Hub, replies: list[WorkerReply], same_cell: bool = True) -> None:
         self._hub, self._replies = hub, replies
         self._together = same_cell
         self._steps_only = True
         self._targets = {reply.worker: Position() for reply in replies}
-        self._asked: dict[str, Reply] = {}
+        self._asked: dict[str, WorkerReply] = {}
         self._patience, self._since = _PATIENCE, time.monotonic()
-        self.progress: dict[str, Progress] = {}
+        self.progress: dict[str, CellProgress] = {}
 
     @property
     def missing(self) -> list[str]:
@@ -85,13 +85,13 @@ class Pause:
             self._targets = dict.fromkeys(self._targets, common)
         return (self._targets, self._steps_only) != before
 
-    def _earliest(self, progress: Progress) -> Position:
+    def _earliest(self, progress: CellProgress) -> Position:
         steps, forwards = progress.position
         if progress.paused:
             return progress.position
         return Position(steps + 1, 0) if self._steps_only else Position(steps, forwards + 1)
 
-    def _try_another_way(self, running: list[Progress]) -> None:
+    def _try_another_way(self, running: list[CellProgress]) -> None:
         self._since = time.monotonic()
         paused = {name: p for name, p in self.progress.items() if p.paused}
         held_up = paused and all(progress.blocked for progress in running)

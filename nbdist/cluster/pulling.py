@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbdist.cluster.errors import ClusterError
-from nbdist.cluster.visit import Visit
+from nbdist.cluster.paused_call import PausedCall
 from nbdist.rpc.serializer import Packed
 from nbdist.worker.names import Shipment
 
@@ -19,27 +19,27 @@ class Query:
     expression: str
     shipments: Mapping[str, Shipment]
 
-    def fetch(self, visit: Visit, workers: Collection[str], root: int | None = None) -> Any:
+    def fetch(self, call: PausedCall, workers: Collection[str], root: int | None = None) -> Any:
         """Have ``workers`` pack their values, while the other trainers serve them."""
         requests = {
             name: (
                 "nbdist.worker.requests:evaluate",
                 (self.expression, self.shipments[name]) if name in workers else None,
                 root,
-                visit.has_all_trainers,
+                call.has_all_trainers,
             )
-            for name in visit.workers
+            for name in call.workers
         }
-        return {name: parcel for name, parcel in visit.execute(requests).items() if name in workers}
+        return {name: parcel for name, parcel in call.execute(requests).items() if name in workers}
 
-    def fetch_whole(self, visit: Visit, worker: str) -> list[Parcel]:
+    def fetch_whole(self, call: PausedCall, worker: str) -> list[Parcel]:
         """One worker's value and, if that holds DTensors, the other trainers' shards of them."""
         root = int(worker.removeprefix("trainer")) if worker.startswith("trainer") else -1
-        first = self.fetch(visit, [worker], root)[worker]
-        others = [name for name in visit.workers if name != worker]
+        first = self.fetch(call, [worker], root)[worker]
+        others = [name for name in call.workers if name != worker]
         if first[1] is None or not others:
             return [first]
-        return [first, *self.fetch(visit, others, root).values()]
+        return [first, *self.fetch(call, others, root).values()]
 
 
 def unpack_whole(parcels: list[Parcel], expression: str) -> Any:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from nbdist.cluster.hub import Hub, Reply
+from nbdist.cluster.hub import Hub, WorkerReply
 from nbdist.cluster.output import Output
 from nbdist.cluster.screen import current_screen
 from nbdist.cluster.selectors import abbreviate
@@ -29,7 +29,7 @@ class Run:
         self.value: Any = None
         self.reported = False  # its error has been raised to somebody
         self.state = "queued"  # then "running", and "stopping" after a failure
-        self.replies: dict[str, Reply] = {}
+        self.replies: dict[str, WorkerReply] = {}
         self.stop_requests = 0
         self.waiters = 0
         self.output = Output(workers, current_screen())

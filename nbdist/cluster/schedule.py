@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Collection, Iterator
 
 from nbdist.cluster.errors import BusyError, WorkerError
-from nbdist.cluster.hub import Hub, Reply
+from nbdist.cluster.hub import Hub, WorkerReply
 from nbdist.cluster.run import Run, Stopped
 from nbdist.cluster.selectors import abbreviate
 
@@ -95,7 +95,7 @@ class Schedule:
             if name not in paused
         )
 
-    def abort(self, workers: Collection[str]) -> list[Reply]:
+    def abort(self, workers: Collection[str]) -> list[WorkerReply]:
         """Release whatever these workers wait in. Their groups are useless until `mend`."""
         self.broken = True
         return [self.hub.request(w, "ask", "nbdist.comm:abort") for w in self.hub.alive(workers)]

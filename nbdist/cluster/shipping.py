@@ -16,7 +16,7 @@ from nbdist.cluster.reads import Reads, names_in_code
 from nbdist.cluster.screen import ipython
 from nbdist.rpc.serializer import Packer
 from nbdist.worker import names as receiver
-from nbdist.worker.names import Entry, Shipment
+from nbdist.worker.names import Shipment, ShippedValue
 
 AUTOMATIC_BYTES = 256 * 2**20  # a larger value is sent only by an explicit push
 _FUNCTION_ATTRIBUTES = (
@@ -175,12 +175,12 @@ class _Load:
         packer, entries = _NotebookPacker(self._namespace), []
         if self._argument is not _NOTHING:
             self._add(packer, "The function or one of its arguments", self._argument)
-            entries.append(Entry(None, None))
+            entries.append(ShippedValue(None, None))
         for name, value in self._pushed.items():
             self._add(packer, f"`{name}`", value)
             tracked = self._namespace.get(name, _NOTHING) is value
             version = self._note(packer, name).version if tracked else None
-            entries.append(Entry(name, version, forced=True))
+            entries.append(ShippedValue(name, version, forced=True))
         seen, modules = {*self._pushed, *self._gaps}, []
         wanted = self._reads.surely | self._reads.maybe
         while todo := (wanted | packer.uses) - seen:
@@ -194,7 +194,7 @@ class _Load:
             if lacks:
                 if not self._add_name(packer, name):
                     return None
-                entries.append(Entry(name, binding.version))
+                entries.append(ShippedValue(name, binding.version))
             packer.uses |= binding.uses
             packer.attributes |= binding.attributes
         return Shipment(

@@ -49,7 +49,7 @@ class Failure:
 
 
 @dataclass(frozen=True)
-class Progress:
+class CellProgress:
     """Where a cell is, as seen by somebody who wants it paused."""
 
     position: Position

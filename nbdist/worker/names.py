@@ -14,7 +14,7 @@ from nbdist.rpc.serializer import Packed, remember_sources
 
 
 @dataclass(frozen=True)
-class Entry:
+class ShippedValue:
     """One value in a shipment."""
 
     name: str | None  # None: not a variable, but the request's own argument
@@ -27,7 +27,7 @@ class Entry:
 class Shipment:
     """What a request brings along from the notebook."""
 
-    entries: tuple[Entry, ...] = ()
+    entries: tuple[ShippedValue, ...] = ()
     values: Packed | None = None  # per entry: its value, and the notebook's classes seen in it
     sources: dict[str, list[str]] = field(default_factory=dict)
     modules: tuple[str, ...] = ()  # submodules that the code reaches through their package
@@ -84,7 +84,7 @@ def install(shipment: Shipment) -> Any:
     return next((value for entry, value in values if entry.name is None), None)
 
 
-def _load(shipment: Shipment) -> list[tuple[Entry, Any]]:
+def _load(shipment: Shipment) -> list[tuple[ShippedValue, Any]]:
     if shipment.values is None:
         return []
     unpickler, values = shipment.values.unpickler(), []

@@ -20,7 +20,7 @@ class ResultPacker(Packer):
     def __init__(self, root: int | None = None) -> None:
         super().__init__()
         self._root = root
-        self._shards: list[shards.Shard] = []
+        self._shards: list[shards.DTensorShard] = []
 
     def packed_shards(self) -> Packed | None:
         return Packer().pack(self._shards) if self._shards else None

@@ -21,7 +21,7 @@ wholes: ContextVar[list[torch.Tensor]] = ContextVar("wholes")
 
 
 @dataclass(frozen=True)
-class Shard:
+class DTensorShard:
     """One trainer's part of a DTensor."""
 
     shape: tuple[int, ...]  # of the whole
@@ -33,7 +33,7 @@ class Shard:
     values: torch.Tensor | None = None  # None if another trainer has the same
 
 
-def shard_of(tensor: Any, root: int) -> Shard:
+def shard_of(tensor: Any, root: int) -> DTensorShard:
     """This trainer's shard. Among replicas, those in line with the rank ``root`` count."""
     from torch.distributed.tensor import Partial
 
@@ -58,11 +58,11 @@ def shard_of(tensor: Any, root: int) -> Shard:
             indices[dim] = split_indices(placement, rows, size)[index]
     outline = (tuple(tensor.shape), tuple(mesh.mesh.flatten().tolist()), count, tuple(partial))
     if not wanted:
-        return Shard(*outline)
+        return DTensorShard(*outline)
     local = tensor.detach().to_local()
     local = local.wait() if hasattr(local, "wait") else local
     places = tuple(_compact(indices.get(dim), size) for dim, size in enumerate(tensor.shape))
-    return Shard(*outline, tuple(term), places, local)
+    return DTensorShard(*outline, tuple(term), places, local)
 
 
 def _compact(indices: torch.Tensor | None, size: int) -> torch.Tensor | slice:
@@ -72,7 +72,7 @@ def _compact(indices: torch.Tensor | None, size: int) -> torch.Tensor | slice:
     return slice(first, last + 1) if last - first + 1 == len(indices) else indices
 
 
-def join(shards: Sequence[Shard]) -> torch.Tensor:
+def join(shards: Sequence[DTensorShard]) -> torch.Tensor:
     """The whole of the first shard's tensor. Shards on other meshes are ignored."""
     first = shards[0]
     parts = [s for s in shards if s.values is not None and s.ranks == first.ranks]

@@ -32,7 +32,7 @@ class _Compiler(CachingCompiler):
         return None
 
 
-class _Session(Session):
+class _DisplaySession(Session):
     """Hands the shell's display messages to the link instead of a kernel's socket."""
 
     publish: Publish
@@ -99,7 +99,7 @@ def create(publish: Publish, folder: str) -> ZMQInteractiveShell:
     shell = ZMQInteractiveShell.instance(
         config=config, ipython_dir=folder, compiler_class=_Compiler, displayhook_class=_DisplayHook
     )
-    session = _Session()
+    session = _DisplaySession()
     session.publish = publish
     shell.displayhook.session = shell.display_pub.session = session
     shell.kernel = types.SimpleNamespace(

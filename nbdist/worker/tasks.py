@@ -17,7 +17,7 @@ import torch
 from nbdist import comm
 from nbdist.runtime.boundary import Position
 from nbdist.worker import failures
-from nbdist.worker.messages import Failure, Progress
+from nbdist.worker.messages import CellProgress, Failure
 from nbdist.worker.streams import Streams
 
 _LIBRARIES = (
@@ -89,7 +89,7 @@ class Tasks:
         self._known[task.id] = task
         self._inbox.put(task)
 
-    def pause(self, id: int, at: Position | None, steps_only: bool = False) -> Progress | None:
+    def pause(self, id: int, at: Position | None, steps_only: bool = False) -> CellProgress | None:
         """Have a task pause at a boundary, or with ``at=None`` go on. None if it has ended."""
         if (task := self._known.get(id)) is None:
             return None
@@ -99,7 +99,7 @@ class Tasks:
                 task.paused = False
                 self._inbox.put(None)
             position, paused = task.position, task.paused
-        return Progress(position, paused, task.lockstep, not paused and self.blocked())
+        return CellProgress(position, paused, task.lockstep, not paused and self.blocked())
 
     def blocked(self) -> bool:
         """Whether the main thread waits for another worker."""

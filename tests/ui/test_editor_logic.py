@@ -4,7 +4,7 @@ import pytest
 
 from nbdist.plan import ParamInfo, Plan, PlanError, Workers, resolve
 from nbdist.ui.editor import pins
-from nbdist.ui.editor.draft import Draft
+from nbdist.ui.editor.draft import PlanDraft
 from nbdist.ui.editor.session import Model
 
 SHAPES = {
@@ -38,7 +38,7 @@ def test_choosing_for_a_row_pins_all_of_it_and_nothing_else(choice):
     for row in MODEL.rows.values():
         wanted = {param.name for param in row.params if param.shape or isinstance(choice, str)}
         if wanted:
-            draft = Draft.of(Plan()).pinned(pins.entries(row, choice, MODEL.names), MODEL.names)
+            draft = PlanDraft.of(Plan()).pinned(pins.entries(row, choice, MODEL.names), MODEL.names)
             assert pinned(draft).keys() == wanted, row.id
 
 
@@ -55,20 +55,20 @@ def test_a_glob_is_written_only_where_it_is_exact():
 
 
 def test_a_new_pin_replaces_those_it_hides_under_any_name():
-    draft = Draft.of(Plan(place={"embed.w": "ps0", "layers.0.b": "ps0", "*.w": "ps"}))
+    draft = PlanDraft.of(Plan(place={"embed.w": "ps0", "layers.0.b": "ps0", "*.w": "ps"}))
     draft = draft.pinned({"head.w": "ps1", "layers.0.*": "replicate"}, MODEL.names)
     assert list(draft.plan.place) == ["*.w", "head.w", "layers.0.*"]
 
 
 def test_unpinning_one_match_of_a_glob_keeps_the_others():
-    draft = Draft.of(Plan(place={"*": "ps0", "layers.*": ("dp", None), "layers.1.w": "ps1"}))
+    draft = PlanDraft.of(Plan(place={"*": "ps0", "layers.*": ("dp", None), "layers.1.w": "ps1"}))
     for name in pinned(draft):
         expected = {other: spec for other, spec in pinned(draft).items() if other != name}
         assert pinned(draft.unpinned([name], MODEL.names)) == expected
 
 
 def test_mesh_edits_keep_the_trainer_count_and_the_pins():
-    draft = Draft.of(Plan()).with_axis(4).pinned({"embed.w": ("tp", "dp")}, MODEL.names)
+    draft = PlanDraft.of(Plan()).with_axis(4).pinned({"embed.w": ("tp", "dp")}, MODEL.names)
     assert draft.plan.mesh == {"dp": 2, "tp": 2}
     assert draft.resized("tp", 4, 4, refit=True).plan.mesh == {"dp": 1, "tp": 4}
     assert draft.resized("tp", 3, 4, refit=True).plan.mesh == {"dp": 2, "tp": 3}
@@ -82,7 +82,7 @@ def test_mesh_edits_keep_the_trainer_count_and_the_pins():
 
 def test_edits_carry_over_to_a_plan_that_changed_meanwhile():
     old = Plan(place={"a": "ps0", "b": "ps0"})
-    draft = Draft.of(Plan(place={"b": "ps0", "c": "ps1"}, ps_mode="geo"))
+    draft = PlanDraft.of(Plan(place={"b": "ps0", "c": "ps1"}, ps_mode="geo"))
     new = Plan({"dp": 4}, place={"a": "ps0", "b": "ps", "d": "ps"})
     assert draft.rebased(old, new).plan == Plan(
         {"dp": 4}, place={"b": "ps", "d": "ps", "c": "ps1"}, ps_mode="geo"

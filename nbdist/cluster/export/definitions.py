@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from nbdist.cluster.export import statements
-from nbdist.cluster.export.journal import Entry, Journal, Sighting
+from nbdist.cluster.export.journal import Journal, JournalEntry, Sighting
 from nbdist.cluster.export.statements import Statement
 
 PREDEFINED = {"torch", "dist", "nbdist", "rank", "world_size", "device", "worker_name"}
@@ -37,7 +37,7 @@ class Definitions:
         self.saved: dict[str, Any] = {}  # by file name
         self.notes: list[str] = []
 
-    def before(self, entry: Entry) -> list[str]:
+    def before(self, entry: JournalEntry) -> list[str]:
         """The code that binds what ``entry`` needs and the script lacks."""
         past = [one for one in self._history if one.cell <= entry.number]
         self._entry, self._past = entry, past

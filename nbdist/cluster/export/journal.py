@@ -23,7 +23,7 @@ class Sighting:
 
 
 @dataclass
-class Entry:
+class JournalEntry:
     """A distributed cell, or without ``code`` a push."""
 
     title: str
@@ -34,7 +34,7 @@ class Entry:
     run: Callable[[], Run | None] = lambda: None  # a success lets go of it, and of its output
     succeeded: bool = False
     pushed: frozenset[str] = frozenset()
-    pushes: list[tuple[Position, "Entry"]] = field(default_factory=list)  # made while it ran
+    pushes: list[tuple[Position, "JournalEntry"]] = field(default_factory=list)  # made while it ran
 
     @property
     def outcome(self) -> str:
@@ -54,12 +54,14 @@ class Journal:
 
     def __init__(self, namespace: dict[str, Any], version: Callable[[str], int]) -> None:
         self.namespace, self._version = namespace, version
-        self.entries: list[Entry] = []
+        self.entries: list[JournalEntry] = []
         self.pulls: list[tuple[str, int]] = []  # a name that a pull bound, and in which cell
 
-    def cell(self, title: str, code: str, needs: Iterable[str], run: Run) -> Entry:
+    def cell(self, title: str, code: str, needs: Iterable[str], run: Run) -> JournalEntry:
         seen = {name: self.sight(name) for name in sorted(needs)}
-        self.entries.append(entry := Entry(title, _number(), run.workers, seen, code, lambda: run))
+        self.entries.append(
+            entry := JournalEntry(title, _number(), run.workers, seen, code, lambda: run)
+        )
         return entry
 
     def push(
@@ -81,7 +83,7 @@ class Journal:
             else:
                 seen[name] = Sighting(None, 0, _literal(value))
         title = f"the push of {', '.join(values)}"
-        entry = Entry(title, _number(), on, seen, pushed=frozenset(values))
+        entry = JournalEntry(title, _number(), on, seen, pushed=frozenset(values))
         cell = next((one for one in self.entries if during and one.run() is during), None)
         if cell is not None and at is not None:
             cell.pushes.append((at, entry))

@@ -15,7 +15,7 @@ from nbdist.cluster.devices import Assignment
 from nbdist.cluster.errors import ClusterError
 from nbdist.cluster.export import cells, plans, statements
 from nbdist.cluster.export.definitions import Definitions
-from nbdist.cluster.export.journal import Entry, Journal
+from nbdist.cluster.export.journal import Journal, JournalEntry
 from nbdist.cluster.export.plans import Section
 from nbdist.cluster.reads import reads_of_cell
 from nbdist.cluster.screen import ipython
@@ -88,7 +88,9 @@ def export(
     return Export(path, command, count, values, tuple(notes))
 
 
-def _section(entry: Entry, trainers: tuple[str, ...], definitions: Definitions) -> Section | None:
+def _section(
+    entry: JournalEntry, trainers: tuple[str, ...], definitions: Definitions
+) -> Section | None:
     notes, title = definitions.notes, entry.title
     if servers := [name for name in entry.workers if name not in trainers]:
         notes.append(f"{title} on {abbreviate(servers)}: a script's servers run no cells.")
@@ -128,7 +130,7 @@ def _section(entry: Entry, trainers: tuple[str, ...], definitions: Definitions) 
     return Section(title, before, code)
 
 
-def _arrival(at: Position, push: Entry, definitions: Definitions) -> str:
+def _arrival(at: Position, push: JournalEntry, definitions: Definitions) -> str:
     """Code that repeats a push at the boundary at which it reached a running cell."""
     if not (body := "\n".join(definitions.before(push))):
         return ""

@@ -17,13 +17,13 @@ _AXIS_NAMES = ("tp", "dp", "fsdp")
 
 
 @dataclass(frozen=True)
-class Draft:
+class PlanDraft:
     """`Plan`'s arguments, unchecked. Each edit returns a new draft."""
 
     arguments: dict[str, Any]
 
     @classmethod
-    def of(cls, plan: Plan) -> "Draft":
+    def of(cls, plan: Plan) -> "PlanDraft":
         return cls(plan.to_dict())
 
     @cached_property
@@ -41,17 +41,17 @@ class Draft:
     def place(self) -> dict[str, Any]:
         return self.arguments["place"]
 
-    def set(self, **changes: Any) -> "Draft":
+    def set(self, **changes: Any) -> "PlanDraft":
         if changes.get("ps_mode", "async") != "async":
             changes.setdefault("ps_staleness", None)
-        return Draft(self.arguments | changes)
+        return PlanDraft(self.arguments | changes)
 
-    def entry(self, field: str, key: str, value: Any) -> "Draft":
+    def entry(self, field: str, key: str, value: Any) -> "PlanDraft":
         """Put an entry last in ``place`` or ``run``, or remove it if ``value`` is None."""
         kept = {k: v for k, v in self.arguments[field].items() if k != key}
         return self.set(**{field: kept if value is None else kept | {key: _frozen(value)}})
 
-    def pinned(self, entries: Mapping[str, Any], names: Names) -> "Draft":
+    def pinned(self, entries: Mapping[str, Any], names: Names) -> "PlanDraft":
         """Add pins, and drop the earlier entries that would then decide nothing."""
         entries = {key: _frozen(pin) for key, pin in entries.items()}
         taken = {name for key, pin in entries.items() for name in covered(key, pin, names)}
@@ -62,7 +62,7 @@ class Draft:
         }
         return self.set(place=kept | entries)
 
-    def unpinned(self, freed: Collection[str], names: Names) -> "Draft":
+    def unpinned(self, freed: Collection[str], names: Names) -> "PlanDraft":
         """Leave parameters to be inferred. A glob that also pins others is spelled out for them."""
         winners, freed = self.winners(names), set(freed)
         place: dict[str, Any] = {}
@@ -77,7 +77,7 @@ class Draft:
         """The entry that decides each pinned parameter."""
         return {n: key for key, pin in self.place.items() for n in sorted(covered(key, pin, names))}
 
-    def rebased(self, old: Plan, new: Plan) -> "Draft":
+    def rebased(self, old: Plan, new: Plan) -> "PlanDraft":
         """The edits that were made to ``old``, made to ``new`` instead."""
         before, merged = old.to_dict(), new.to_dict()
         for field, mine in self.arguments.items():
@@ -87,7 +87,7 @@ class Draft:
                 merged[field] = {k: v for k, v in merged[field].items() if k not in gone} | edited
             elif mine != before[field]:
                 merged[field] = mine
-        return Draft(merged)
+        return PlanDraft(merged)
 
     def mesh(self, trainers: int) -> dict[str, Any]:
         return dict(self.arguments["mesh"] or {"dp": trainers})
@@ -97,17 +97,17 @@ class Draft:
         named = ("dp",) if named is None else dim_axes(named)
         return tuple(axis for axis in self.mesh(trainers) if axis in named)
 
-    def with_mesh(self, mesh: Mapping[str, Any], data: Sequence[str]) -> "Draft":
+    def with_mesh(self, mesh: Mapping[str, Any], data: Sequence[str]) -> "PlanDraft":
         usual = tuple(data) == tuple(axis for axis in mesh if axis == "dp")
         return self.set(mesh=dict(mesh), data=None if usual else tuple(data))
 
-    def resized(self, axis: str, size: Any, trainers: int, refit: bool) -> "Draft":
+    def resized(self, axis: str, size: Any, trainers: int, refit: bool) -> "PlanDraft":
         """With ``refit``, another axis makes up the difference, if one can."""
         mesh = self.mesh(trainers) | {axis: size}
         others = [other for other in mesh if other != axis] if refit else []
         return self.with_mesh(_refitted(mesh, others, trainers), self.data(trainers))
 
-    def with_axis(self, trainers: int) -> "Draft":
+    def with_axis(self, trainers: int) -> "PlanDraft":
         mesh, data = self.mesh(trainers), self.data(trainers)
         axis = next(a for a in (*_AXIS_NAMES, f"axis{len(mesh)}", "_".join(mesh)) if a not in mesh)
         grown = _refitted(mesh | {axis: 2}, list(mesh), trainers)
@@ -115,7 +115,7 @@ class Draft:
             grown = mesh | {axis: 1}
         return self.with_mesh(grown, data if axis == "tp" or "dp" not in axis else (*data, axis))
 
-    def renamed(self, axis: str, new: str | None, trainers: int) -> "Draft":
+    def renamed(self, axis: str, new: str | None, trainers: int) -> "PlanDraft":
         """Rename an axis, in the pins too. If ``new`` is None, remove it."""
         mesh = self.mesh(trainers)
         if new != axis and new in mesh:

@@ -10,9 +10,9 @@ from nbdist.plan import JobInfo, ParamInfo, Plan, PlanError, Workers, mesh_of
 from nbdist.plan.resolution import by_name
 from nbdist.plan.syntax import blame, whole_number
 from nbdist.ui.editor import forecast, tree
-from nbdist.ui.editor.draft import Draft
+from nbdist.ui.editor.draft import PlanDraft
 from nbdist.ui.editor.forecast import Forecast
-from nbdist.ui.editor.subjects import Subject, imagined
+from nbdist.ui.editor.subjects import EditorSubject, imagined
 from nbdist.ui.live import UNREACHABLE, reason
 
 
@@ -43,14 +43,14 @@ class Session:
     never calls it: a notebook cell could be using torch at that moment.
     """
 
-    def __init__(self, subject: Subject, changed: Callable[[], None]) -> None:
+    def __init__(self, subject: EditorSubject, changed: Callable[[], None]) -> None:
         self.subject, self.changed = subject, changed
         self.lock = threading.RLock()
         self.info: JobInfo | None = None
         self.offline: str | None = None
         """Why the job can't be reached."""
         self.model = Model((), ())
-        self.draft = Draft.of(Plan())
+        self.draft = PlanDraft.of(Plan())
         self.servers = 0
         """How many servers the draft may use. Only a bare model's can be changed."""
         self.error: PlanError | None = None
@@ -62,7 +62,7 @@ class Session:
         self.pending: list[Plan] = []
         """Plans that are submitted and not yet in force, in order."""
         self.notice: str | None = None
-        self._edits: list[Draft] = []
+        self._edits: list[PlanDraft] = []
         self._applied: list[Plan] = []
         self._turn = threading.Condition(self.lock)
         self._one_sync = threading.Lock()
@@ -110,7 +110,7 @@ class Session:
                 self._follow(info)
                 self.changed()
 
-    def edit(self, draft: Draft) -> None:
+    def edit(self, draft: PlanDraft) -> None:
         with self.lock:
             self.notice = None
             if list(_entries(draft)) != list(_entries(self.draft)):
@@ -122,7 +122,7 @@ class Session:
         with self.lock:
             if self.servers != len(self.job().workers.servers):
                 self.servers, self.reviewed = len(self.job().workers.servers), False
-            self.edit(Draft.of(self.job().plan))
+            self.edit(PlanDraft.of(self.job().plan))
 
     def imagine_servers(self, count: int) -> None:
         with self.lock, blame("servers"):
@@ -139,7 +139,9 @@ class Session:
         with self.lock:
             undoes, self.notice = self.undoes, None
             if undoes:
-                self.draft = self._edits.pop() if undoes == "edit" else Draft.of(self._applied[-1])
+                self.draft = (
+                    self._edits.pop() if undoes == "edit" else PlanDraft.of(self._applied[-1])
+                )
                 self.reviewed = False
             self.review()
             return undoes == "apply"
@@ -199,15 +201,15 @@ class Session:
         if model != self.model:
             self.model, old = model, None
         if old is None:
-            self.draft, self.servers = Draft.of(info.plan), len(info.workers.servers)
+            self.draft, self.servers = PlanDraft.of(info.plan), len(info.workers.servers)
             self._edits, self._applied, self.after, self.error = [], [], None, None
         elif _version(info) == _version(old) and not was_offline:
             return
         elif info.plan in self.pending:
-            self._edits = [Draft.of(info.plan)] if self.draft.differs(info.plan) else []
+            self._edits = [PlanDraft.of(info.plan)] if self.draft.differs(info.plan) else []
         elif info.plan != old.plan:
             self.draft = (
-                self.draft.rebased(old.plan, info.plan) if was_dirty else Draft.of(info.plan)
+                self.draft.rebased(old.plan, info.plan) if was_dirty else PlanDraft.of(info.plan)
             )
             self._edits = [draft.rebased(old.plan, info.plan) for draft in self._edits if was_dirty]
             self._applied = []
@@ -239,5 +241,5 @@ def _version(info: JobInfo) -> tuple[Any, ...]:
     return info.uid, info.version, info.plan, info.workers, info.step > 0
 
 
-def _entries(draft: Draft) -> list[Any]:
+def _entries(draft: PlanDraft) -> list[Any]:
     return [list(v.items()) if isinstance(v, dict) else v for v in draft.arguments.values()]

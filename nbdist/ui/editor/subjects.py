@@ -15,7 +15,7 @@ _STUDY_RETRY = 30.0
 _MOST_IMAGINED = 1 << 16
 
 
-class Subject(Protocol):
+class EditorSubject(Protocol):
     is_live: bool
     missing: str
     """Why `study` gave None."""

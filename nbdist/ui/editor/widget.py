@@ -15,9 +15,9 @@ from nbdist.plan.resolution import matching
 from nbdist.plan.syntax import split_edge
 from nbdist.traffic import COLOURS
 from nbdist.ui.editor import picture, pins, presets, view
-from nbdist.ui.editor.draft import Draft
+from nbdist.ui.editor.draft import PlanDraft
 from nbdist.ui.editor.session import Session
-from nbdist.ui.editor.subjects import BareModel, LiveJob, Subject
+from nbdist.ui.editor.subjects import BareModel, EditorSubject, LiveJob
 from nbdist.ui.live import UNREACHABLE, LiveWidget, asset, module
 
 _PATIENCE = 60.0
@@ -81,7 +81,7 @@ class PlacementEditor(LiveWidget):
         self._shown: tuple[Any, ...] = (None,)
         self._pictured: Any = None
         self._event = threading.local()
-        subject: Subject = (
+        subject: EditorSubject = (
             LiveJob(job, cluster)
             if model is None
             else BareModel(model, example, optimizer, plan, workers, ps)
@@ -156,20 +156,20 @@ class PlacementEditor(LiveWidget):
         self._session.imagine_servers(count)
 
     def preset(self, name: str) -> None:
-        """Draft "data_parallel", "zero3", "tensor_parallel", "two_d" or "servers"."""
+        """PlanDraft "data_parallel", "zero3", "tensor_parallel", "two_d" or "servers"."""
         self._draft()
-        self._edit(Draft.of(presets.make(name, self._session)))
+        self._edit(PlanDraft.of(presets.make(name, self._session)))
 
     def suggest(self, memory: str | int | None = None) -> None:
-        """Draft what `nbdist.autoplan` finds around the pins, within ``memory`` per device."""
+        """PlanDraft what `nbdist.autoplan` finds around the pins, within ``memory`` per device."""
         plan, session = self._draft().plan, self._session
         found = session.need_study().autoplan(session.workers(), memory or None, plan)
-        self._edit(Draft.of(found))
+        self._edit(PlanDraft.of(found))
 
     def load(self, source: Plan | str | os.PathLike[str]) -> None:
-        """Draft a plan, or the one in a JSON file."""
+        """PlanDraft a plan, or the one in a JSON file."""
         self._draft()
-        self._edit(Draft.of(source if isinstance(source, Plan) else Plan.load(source)))
+        self._edit(PlanDraft.of(source if isinstance(source, Plan) else Plan.load(source)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the draft to a JSON file."""
@@ -203,14 +203,14 @@ class PlacementEditor(LiveWidget):
         """The table of placements and the memory bars, as a matplotlib figure."""
         return picture.draw(self.tree, self.state, self.status)
 
-    def _draft(self) -> Draft:
+    def _draft(self) -> PlanDraft:
         """The draft, on top of the latest plan in force. A click acts on the one that was shown."""
         if not getattr(self._event, "clicked", False):
             self._session.sync(_PATIENCE)
         self._session.job()
         return self._session.draft
 
-    def _edit(self, draft: Draft) -> None:
+    def _edit(self, draft: PlanDraft) -> None:
         self._session.edit(draft)
         if self.immediate and self._session.dirty and not self._session.error:
             self._apply()

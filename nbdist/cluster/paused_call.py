@@ -14,7 +14,7 @@ from nbdist.cluster.selectors import abbreviate
 T = TypeVar("T")
 
 
-class Visit:
+class PausedCall:
     """Holds ``run.workers`` at a boundary, for as many requests as its work needs.
 
     With ``company``, the other trainers are held too where that costs no extra wait: they may have
@@ -34,7 +34,7 @@ class Visit:
     def execute(self, requests: Requests) -> dict[str, Any]:
         return Execution(self._schedule, self._run, requests, held=self.workers).result()
 
-    def do(self, work: "Callable[[Visit], T]") -> T:
+    def do(self, work: "Callable[[PausedCall], T]") -> T:
         """Call ``work`` once all workers are idle or paused."""
         hub, schedule = self._hub, self._schedule
         while True:  # a cell that fails meanwhile needs the workers, so this starts over
