@@ -15,7 +15,7 @@ from nbdist.cluster.errors import ClusterError, WorkerError
 from nbdist.cluster.execution import Execution, Requests, report
 from nbdist.cluster.export import Export, Journal, export
 from nbdist.cluster.hub import Hub
-from nbdist.cluster.jobs import JobRequests
+from nbdist.cluster.jobs import Function, JobRequests
 from nbdist.cluster.launch import Launcher, LocalLauncher
 from nbdist.cluster.paused_call import PausedCall
 from nbdist.cluster.reads import reads_of_cell
@@ -27,9 +27,10 @@ from nbdist.cluster.shipping import Holdings, Shipper
 from nbdist.cluster.status import Status, collect
 from nbdist.plan import PlanError
 from nbdist.rpc.serializer import Packer
+from nbdist.worker import introspection, requests
+from nbdist.worker.names import holdings
 from nbdist.worker.streams import read_log
-
-_REQUESTS = "nbdist.worker.requests"
+from nbdist.worker.tasks import Tasks
 
 
 class Cluster(JobRequests):
@@ -177,12 +178,10 @@ class Cluster(JobRequests):
         name = f"In[{cell_number(shell)}]" if shell else f"cell {number}"
         shipments, needed = self._shipper.prepare(workers, reads_of_cell(code))
         source, settle = f"{name}, run {number}" if shell else name, self._has_trainers(workers)
-        requests = {
-            w: (f"{_REQUESTS}:run_cell", code, source, shipments[w], settle) for w in workers
-        }
+        calls = {w: (requests.run_cell, code, source, shipments[w], settle) for w in workers}
         run = Run(self._hub, workers, f"{name} ({_summary(code)})", background)
         run.output.lasting = True
-        self._launch(run, requests, queue, self.journal.cell(name, code, needed, run).succeed)
+        self._launch(run, calls, queue, self.journal.cell(name, code, needed, run).succeed)
         if not background:
             return run.wait()
         untold = [r for r in self._background if not r.done or (r.error and not r.reported)]
@@ -190,7 +189,7 @@ class Cluster(JobRequests):
         if any(shipment.values for shipment in shipments.values()):
             # Tensors go out uncopied, so they must have left before the caller can change them.
             self._hub.wait(lambda: run.replies or run.done, 1)
-            self._hub.poll(workers, "control", "blocked", timeout=60)
+            self._hub.poll(workers, "control", Tasks.blocked, timeout=60)
         return run
 
     def call(self, fn: Callable[..., Any], *args: Any, on: Selector = None, **kwargs: Any) -> Any:
@@ -199,7 +198,7 @@ class Cluster(JobRequests):
         shipments, _ = self._shipper.prepare(workers, argument=(fn, args, kwargs))
         settle = self._has_trainers(workers)
         run = Run(self._hub, workers, f"{getattr(fn, '__name__', 'a function')}()")
-        self._launch(run, {w: (f"{_REQUESTS}:call", shipments[w], settle) for w in workers})
+        self._launch(run, {w: (requests.call, shipments[w], settle) for w in workers})
         return {name: packed.load() for name, packed in _value(run).items()}
 
     def push(
@@ -208,10 +207,10 @@ class Cluster(JobRequests):
         """Bind variables on workers, whatever their size: at once, or at the next step boundary."""
         workers, values = self._select(on), {**(values or {}), **named}
         shipments, needed = self._shipper.prepare(workers, pushed=values)
-        requests = {name: (f"{_REQUESTS}:push", shipments[name]) for name in workers}
+        calls = {name: (requests.push, shipments[name]) for name in workers}
 
         def work(call: PausedCall) -> tuple[Run | None, Any]:
-            return self._schedule.occupant(workers[0]), call.execute(requests)[workers[0]]
+            return self._schedule.occupant(workers[0]), call.execute(calls)[workers[0]]
 
         self.journal.push(
             values, needed, workers, *self._while_paused("The push", workers, 60, work)
@@ -254,15 +253,14 @@ class Cluster(JobRequests):
         jobs = [self.job_info(name) for name in self.jobs()] if reachable else None
         return export(self.journal, self._launcher.assignment, jobs, path, since, force)
 
-    def ask(self, function: str, *args: Any, on: Selector = None, timeout: float = 60) -> Any:
-        """Call ``"module:function"`` on a side thread of each worker, at once, busy or not.
+    def ask(self, function: Function, *args: Any, on: Selector = None, timeout: float = 60) -> Any:
+        """Call ``function`` on a side thread of each worker, at once, busy or not.
 
-        The function must be thread-safe, and can't use collectives.
+        It may be given as ``"module:function"``. It must be thread-safe, and can't use collectives.
         """
-        hub, arguments = self._hub, Packer().pack(args)
+        hub, packed = self._hub, Packer().pack((function, args))
         replies = [
-            hub.request(name, "ask", f"{_REQUESTS}:call_named", function, arguments)
-            for name in self._select(on)
+            hub.request(name, "ask", requests.call_packed, packed) for name in self._select(on)
         ]
         if not hub.wait(lambda: all(reply.done for reply in replies), timeout):
             silent = abbreviate(reply.worker for reply in replies if not reply.done)
@@ -272,16 +270,14 @@ class Cluster(JobRequests):
         return {reply.worker: reply.value.load() for reply in replies}
 
     def at_boundary(
-        self, function: str, *args: Any, on: Selector = None, timeout: float | None = 60
+        self, function: Function, *args: Any, on: Selector = None, timeout: float | None = 60
     ) -> Any:
-        """Call ``"module:function"`` on each worker's main thread, at one step boundary."""
-        workers, arguments = self._select(on), Packer().pack(args)
-        requests = dict.fromkeys(workers, (f"{_REQUESTS}:call_named", function, arguments))
-        title = function.rpartition(":")[2]
+        """Call ``function`` on each worker's main thread, at one step boundary."""
+        workers, packed = self._select(on), Packer().pack((function, args))
+        calls = dict.fromkeys(workers, (requests.call_packed, packed))
+        title = getattr(function, "__name__", str(function).rpartition(":")[2])
         try:
-            values = self._while_paused(
-                title, workers, timeout, lambda call: call.execute(requests)
-            )
+            values = self._while_paused(title, workers, timeout, lambda call: call.execute(calls))
         except WorkerError as error:
             raise _plan_error_or(error) from None
         return {name: packed.load() for name, packed in values.items()}
@@ -303,7 +299,7 @@ class Cluster(JobRequests):
     def synchronize(self) -> None:
         """`wait`, and then wait for the work that is queued on the workers' GPUs."""
         self.wait()
-        self.at_boundary("nbdist.worker.requests:synchronize", on="*")
+        self.at_boundary(requests.synchronize, on="*")
 
     def interrupt(self) -> None:
         """Stop every running cell, and drop the queued ones. Variables are kept."""
@@ -354,9 +350,7 @@ class Cluster(JobRequests):
         path = self.log_path(worker, stream)
         if os.path.exists(path):
             return read_log(path, lines)
-        return next(
-            iter(self.ask("nbdist.worker.streams:read_log", path, lines, on=worker).values())
-        )
+        return next(iter(self.ask(read_log, path, lines, on=worker).values()))
 
     def log_path(self, worker: str | int = 0, stream: str = "stdout") -> str:
         """The file behind `log`. It is removed at shutdown."""
@@ -371,14 +365,13 @@ class Cluster(JobRequests):
             raise ClusterError("No distributed cell has failed, so there is nothing to debug.")
         worker = self._select(self._failed_last if on is None else on)[0]
         run = Run(self._hub, (worker,), "the debugger")
-        self._launch(run, {worker: ("nbdist.worker.introspection:post_mortem",)})
+        self._launch(run, {worker: (introspection.post_mortem,)})
         run.wait()
 
     def complete(self, line: str, cursor: int, on: Selector = None) -> tuple[str, list[str]]:
         """The text before the cursor that can be completed on a worker, and its completions."""
         workers = select(on, self.names)[:1]
-        function = "nbdist.worker.introspection:complete"
-        answers = self._hub.poll(workers, "ask", function, line, cursor, timeout=2)
+        answers = self._hub.poll(workers, "ask", introspection.complete, line, cursor, timeout=2)
         return answers.get(workers[0], ("", []))
 
     def shutdown(self) -> None:
@@ -410,10 +403,10 @@ class Cluster(JobRequests):
         return set(self.trainers) <= set(workers)
 
     def _holdings(self, workers: Iterable[str]) -> dict[str, Holdings]:
-        return self.ask("nbdist.worker.names:holdings", on=list(workers))
+        return self.ask(holdings, on=list(workers))
 
     def _launch(
-        self, run: Run, requests: Requests, queue: bool = False,
+        self, run: Run, calls: Requests, queue: bool = False,
         on_success: Callable[[], None] = lambda: None,
     ) -> None:  # fmt: skip
         hub, schedule = self._hub, self._schedule
@@ -429,7 +422,7 @@ class Cluster(JobRequests):
                 for peer in hub.dead():
                     if peer.name not in dead:
                         raise peer.error()
-                execution = Execution(schedule, run, requests)
+                execution = Execution(schedule, run, calls)
                 hub.changed.notify_all()
             try:
                 values = execution.result()

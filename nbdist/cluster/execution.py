@@ -16,8 +16,9 @@ from nbdist.cluster.run import Run, Stopped
 from nbdist.cluster.schedule import Schedule, stuck_advice
 from nbdist.cluster.selectors import abbreviate
 from nbdist.runtime.deadlock import WaitState, diagnose
+from nbdist.worker.tasks import Tasks
 
-Requests = Mapping[str, tuple[Any, ...]]  # per worker: "module:function", then its arguments
+Requests = Mapping[str, tuple[Any, ...]]  # per worker: a function, then its arguments
 
 _LOOK_SECONDS = 0.4  # between two looks for a deadlock
 _GRACE_SECONDS = 0.5  # for the others to finish, or to reach a step boundary
@@ -90,7 +91,7 @@ class Execution:
 
         with hub.lock:
             is_idle = {name for name in hub.trainers if idle(name)}
-        states = hub.poll(hub.trainers, "control", "wait_state", timeout=_LOOK_SECONDS)
+        states = hub.poll(hub.trainers, "control", Tasks.wait_state, timeout=_LOOK_SECONDS)
         verdict = diagnose(self._looked, states, is_idle & self._was_idle)
         self._looked, self._was_idle = states, is_idle
         if verdict and any(f" {reply.worker} waits" in verdict for reply in self._unfinished()):
@@ -125,7 +126,7 @@ class Execution:
 
     def _blocked(self) -> list[str]:
         names = [reply.worker for reply in self._unfinished()]
-        answers = self._hub.poll(names, "control", "blocked", timeout=0.2)
+        answers = self._hub.poll(names, "control", Tasks.blocked, timeout=0.2)
         return [name for name, blocked in answers.items() if blocked]
 
     def _let_others_finish(self) -> None:
@@ -149,12 +150,12 @@ class Execution:
 
         if pause.reach(give_up):
             for reply in self._unfinished():
-                self._hub.request(reply.worker, "control", "wind_down", reply.id)
+                self._hub.request(reply.worker, "control", Tasks.wind_down, reply.id)
             self._hub.wait(lambda: not self._unfinished(), _GRACE_SECONDS)
 
     def _interrupt(self) -> None:
         for reply in self._unfinished():
-            self._hub.request(reply.worker, "control", "interrupt", reply.id)
+            self._hub.request(reply.worker, "control", Tasks.interrupt, reply.id)
 
     def _await_stragglers(self, deadline: float) -> None:
         hub, run = self._hub, self._run

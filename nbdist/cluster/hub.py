@@ -14,8 +14,10 @@ from nbdist.cluster.launch import Launcher
 from nbdist.cluster.output import Output
 from nbdist.cluster.widgets import WidgetRelay
 from nbdist.rpc.zmq_link import ZmqLink
+from nbdist.worker import introspection, requests
 from nbdist.worker.messages import Failure
 from nbdist.worker.streams import STREAMS
+from nbdist.worker.tasks import Tasks
 
 
 @dataclass(eq=False)
@@ -106,7 +108,12 @@ class Hub:
         return [name for name in names if self.peers[name].address and not self.peers[name].death]
 
     def request(
-        self, worker: str, kind: str, function: str, *args: Any, output: Output | None = None
+        self,
+        worker: str,
+        kind: str,
+        function: Callable[..., Any],
+        *args: Any,
+        output: Output | None = None,
     ) -> WorkerReply:
         """Send a request of one of the kinds in `nbdist.worker.messages` to a ready worker."""
         reply = WorkerReply(worker, next(self._ids), kind == "task", output)
@@ -120,7 +127,12 @@ class Hub:
         return reply
 
     def poll(
-        self, workers: Iterable[str], kind: str, function: str, *args: Any, timeout: float
+        self,
+        workers: Iterable[str],
+        kind: str,
+        function: Callable[..., Any],
+        *args: Any,
+        timeout: float,
     ) -> dict[str, Any]:
         """The answers of those workers that give one in time."""
         replies = [self.request(name, kind, function, *args) for name in self.alive(workers)]
@@ -132,7 +144,7 @@ class Hub:
         for peer in self.dead():
             if peer.death and peer.address and not peer.explained and not self.closing:
                 witness = self.alive(self.trainers)[:1]
-                answers = self.poll(witness, "ask", "nbdist.ps:held_by", peer.name, timeout=0.5)
+                answers = self.poll(witness, "ask", requests.held_by, peer.name, timeout=0.5)
                 peer.explained = bool(answers)
                 if held := next(iter(answers.values()), ""):
                     text = f"{peer.death.traceback} It held {held}."
@@ -158,9 +170,9 @@ class Hub:
         self.closing = True
         leaving = self.alive(self.names)
         for name in leaving:
-            self.request(name, "control", "leave")
+            self.request(name, "control", Tasks.leave)
             if self.peers[name].busy:
-                self.request(name, "ask", "nbdist.comm:abort")
+                self.request(name, "ask", requests.abort)
         try:
             self.wait(lambda: not self.alive(leaving), 2)
         finally:
@@ -252,4 +264,4 @@ class Hub:
 
     def _to_widget(self, worker: str, message: dict[str, Any]) -> None:
         if self.alive([worker]) and not self.closed:
-            self.request(worker, "post", "nbdist.worker.introspection:to_widget", message)
+            self.request(worker, "post", introspection.to_widget, message)

@@ -1,14 +1,18 @@
 """What the notebook asks of the jobs that run on a cluster."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from nbdist.cluster.selectors import Selector
+from nbdist.worker import requests
 
 if TYPE_CHECKING:
     from nbdist.plan import JobInfo, Plan
     from nbdist.traffic import Traffic
+
+Function = Callable[..., Any] | str
+"""A function, or its name as ``"module:function"``."""
 
 Curve = tuple[list[int], list[float]]
 
@@ -18,16 +22,18 @@ class JobRequests:
 
     if TYPE_CHECKING:
 
-        def ask(self, function: str, *args: Any, on: Selector = None) -> Any: ...
-        def at_boundary(self, function: str, *args: Any, timeout: float | None = 60) -> Any: ...
+        def ask(self, function: Function, *args: Any, on: Selector = None) -> Any: ...
+        def at_boundary(
+            self, function: Function, *args: Any, timeout: float | None = 60
+        ) -> Any: ...
 
     def jobs(self) -> list[str]:
         """The names of the jobs that `nbdist.distribute` has made."""
-        return list(self.ask("nbdist.job:names", on=0)["trainer0"])
+        return list(self.ask(requests.job_names, on=0)["trainer0"])
 
     def job_info(self, job: str = "model") -> "JobInfo":
         """A job's parameters, plan, placements and step, as trainer0 sees them now."""
-        return self.ask("nbdist.job:describe", job, on=0)["trainer0"]
+        return self.ask(requests.describe_job, job, on=0)["trainer0"]
 
     def plan(self, job: str = "model") -> "Plan":
         """The plan that is in force."""
@@ -39,7 +45,7 @@ class JobRequests:
         A refused plan raises `PlanError`. If a trainer reaches no boundary within ``timeout``
         seconds, this raises `TimeoutError`. Either way, nothing has changed.
         """
-        self.at_boundary("nbdist.job:apply_plan", job, plan, timeout=timeout)
+        self.at_boundary(requests.apply_plan, job, plan, timeout=timeout)
 
     def save(
         self,
@@ -53,13 +59,13 @@ class JobRequests:
         ``extra`` names variables of the trainers, such as a scheduler, to save with it.
         """
         path, names = os.path.abspath(folder), [extra] if isinstance(extra, str) else list(extra)
-        self.at_boundary("nbdist.checkpoint:begin", job, path, names, timeout=timeout)
-        self.at_boundary("nbdist.checkpoint:finish", job, timeout=timeout)
+        self.at_boundary(requests.begin_save, job, path, names, timeout=timeout)
+        self.at_boundary(requests.finish_save, job, timeout=timeout)
 
     def logs(self, job: str = "model") -> dict[str, Curve]:
         """What ``job.log`` has recorded: per metric, the steps and the trainers' mean values."""
         samples: dict[str, dict[int, list[float]]] = {}
-        for curves in self.ask("nbdist.job:logs", job).values():
+        for curves in self.ask(requests.job_logs, job).values():
             for metric, (steps, values) in curves.items():
                 by_step = samples.setdefault(metric, {})
                 for step, value in zip(steps, values, strict=True):
@@ -73,8 +79,8 @@ class JobRequests:
         """The bytes that the workers have moved since they started, or since `reset_traffic`."""
         from nbdist.traffic import Traffic
 
-        return Traffic.from_reports(self.ask("nbdist.comm.meter:report", on="*").values())
+        return Traffic.from_reports(self.ask(requests.traffic, on="*").values())
 
     def reset_traffic(self) -> None:
         """Start counting afresh."""
-        self.ask("nbdist.comm.meter:reset", on="*")
+        self.ask(requests.reset_traffic, on="*")

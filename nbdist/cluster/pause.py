@@ -10,6 +10,7 @@ from collections.abc import Callable
 from nbdist.cluster.hub import Hub, WorkerReply
 from nbdist.runtime.boundary import Position
 from nbdist.worker.messages import CellProgress
+from nbdist.worker.tasks import Tasks
 
 _PATIENCE = 0.25  # seconds without headway before another kind of boundary is tried
 _COUPLED = 2  # loops whose step counts differ by more don't wait for each other
@@ -48,13 +49,13 @@ class Pause:
     def resume(self) -> None:
         for reply in self._replies:
             if not reply.done:
-                self._hub.request(reply.worker, "control", "pause", reply.id, None)
+                self._hub.request(reply.worker, "control", Tasks.pause, reply.id, None)
 
     def _ask(self) -> bool:
         """Send the targets, and learn where everybody is. False while an answer is outstanding."""
         self._asked = self._asked or {
             r.worker: self._hub.request(
-                r.worker, "control", "pause", r.id, self._targets[r.worker], self._steps_only
+                r.worker, "control", Tasks.pause, r.id, self._targets[r.worker], self._steps_only
             )
             for r in self._replies
             if not r.done

@@ -7,6 +7,7 @@ from typing import Any
 from nbdist.cluster.errors import ClusterError
 from nbdist.cluster.paused_call import PausedCall
 from nbdist.rpc.serializer import Packed
+from nbdist.worker import requests
 from nbdist.worker.names import Shipment
 
 Parcel = tuple[Packed, Packed | None]  # a value, and this worker's shards of its DTensors
@@ -21,16 +22,16 @@ class Query:
 
     def fetch(self, call: PausedCall, workers: Collection[str], root: int | None = None) -> Any:
         """Have ``workers`` pack their values, while the other trainers serve them."""
-        requests = {
+        calls = {
             name: (
-                "nbdist.worker.requests:evaluate",
+                requests.evaluate,
                 (self.expression, self.shipments[name]) if name in workers else None,
                 root,
                 call.has_all_trainers,
             )
             for name in call.workers
         }
-        return {name: parcel for name, parcel in call.execute(requests).items() if name in workers}
+        return {name: parcel for name, parcel in call.execute(calls).items() if name in workers}
 
     def fetch_whole(self, call: PausedCall, worker: str) -> list[Parcel]:
         """One worker's value and, if that holds DTensors, the other trainers' shards of them."""

@@ -10,6 +10,7 @@ from nbdist.cluster.hub import Hub, WorkerReply
 from nbdist.cluster.output import Output
 from nbdist.cluster.screen import current_screen
 from nbdist.cluster.selectors import abbreviate
+from nbdist.worker.tasks import Tasks
 
 
 class Run:
@@ -132,7 +133,7 @@ class Run:
             text = (getpass.getpass if password else input)(f"[{worker}] {prompt}")
         except (EOFError, OSError, NotImplementedError):  # nobody is there to answer
             text = None
-        self._hub.request(worker, "control", "answer", text)
+        self._hub.request(worker, "control", Tasks.answer, text)
         return True
 
 

@@ -7,6 +7,7 @@ from nbdist.cluster.errors import BusyError, WorkerError
 from nbdist.cluster.hub import Hub, WorkerReply
 from nbdist.cluster.run import Run, Stopped
 from nbdist.cluster.selectors import abbreviate
+from nbdist.worker import requests
 
 _RECOVERY_SECONDS = 60
 
@@ -98,7 +99,7 @@ class Schedule:
     def abort(self, workers: Collection[str]) -> list[WorkerReply]:
         """Release whatever these workers wait in. Their groups are useless until `mend`."""
         self.broken = True
-        return [self.hub.request(w, "ask", "nbdist.comm:abort") for w in self.hub.alive(workers)]
+        return [self.hub.request(w, "ask", requests.abort) for w in self.hub.alive(workers)]
 
     def mend(self, run: Run, paused: Collection[str] = ()) -> None:
         """Replace broken groups, if all workers live and all trainers are free or ``paused``."""
@@ -121,7 +122,7 @@ class Schedule:
         # A server may be running a cell of its own, so it recovers on another thread.
         replies = [
             hub.request(
-                name, "task" if name in hub.trainers else "ask", "nbdist.worker.requests:recover",
+                name, "task" if name in hub.trainers else "ask", requests.recover,
                 self.epoch, frozenset(self.replaced), output=run.output,
             )
             for name in hub.names

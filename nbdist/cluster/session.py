@@ -2,12 +2,15 @@
 
 from typing import TYPE_CHECKING
 
+from nbdist import runtime
 from nbdist.cluster.errors import ClusterError
 
 if TYPE_CHECKING:
     from nbdist.cluster.core import Cluster
 
-_current: "Cluster | None" = None
+
+class _Magics:
+    cluster: "Cluster | None" = None
 
 
 def current() -> "Cluster":
@@ -18,9 +21,9 @@ def current() -> "Cluster":
 
 
 def running() -> "Cluster | None":
-    return None if _current is None or _current.closed else _current
+    cluster = runtime.state(_Magics).cluster
+    return None if cluster is None or cluster.closed else cluster
 
 
 def make_current(cluster: "Cluster") -> None:
-    global _current
-    _current = cluster
+    runtime.state(_Magics).cluster = cluster

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from nbdist import runtime
 from nbdist.cluster.errors import ClusterError
 from nbdist.cluster.reads import Reads, names_in_code
 from nbdist.cluster.screen import ipython
@@ -79,7 +80,7 @@ class _NotebookPacker(Packer):
         reduced = super().reducer_override(obj)
         if isinstance(obj, type) and reduced is not NotImplemented and obj.__module__ != "builtins":
             self.classes[obj] = id(obj)
-            receiver.sent_classes[id(obj)] = obj
+            runtime.state(receiver.SentClasses)[id(obj)] = obj
         return reduced
 
     def add(self, value: Any) -> int:

@@ -4,6 +4,7 @@ import html
 from dataclasses import dataclass
 
 from nbdist.cluster.schedule import Schedule
+from nbdist.worker import introspection
 
 _HEADINGS = ("worker", "role", "device", "pid", "memory", "state", "current line")
 
@@ -53,7 +54,7 @@ class Status(dict[str, WorkerStatus]):
 
 def collect(schedule: Schedule) -> Status:
     hub, status = schedule.hub, Status()
-    answers = hub.poll(hub.names, "ask", "nbdist.worker.introspection:status", timeout=1.5)
+    answers = hub.poll(hub.names, "ask", introspection.status, timeout=1.5)
     for name, device in hub.launcher.assignment.devices.items():
         peer, answer, run = hub.peers[name], answers.get(name, {}), schedule.occupant(name)
         if peer.death:

@@ -11,22 +11,19 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import zmq
+
+from nbdist.rpc.zmq_link import ZmqLink
+from nbdist.worker import failures, introspection, requests, streams, tasks
 from nbdist.worker.messages import Settings, log_path
+from nbdist.worker.parts import this_worker
 
 if TYPE_CHECKING:
     import torch.distributed as dist
-    import zmq
-
-_current: "Worker | None" = None
-
-
-def this_worker() -> "Worker":
-    """The worker that this process is."""
-    assert _current is not None, "This process is not an nbdist worker."
-    return _current
 
 
 class Worker:
@@ -36,19 +33,15 @@ class Worker:
     """
 
     def __init__(self, settings: Settings) -> None:
-        import zmq
+        from nbdist.worker import shell
 
-        from nbdist.rpc.zmq_link import ZmqLink
-        from nbdist.worker import shell, streams, tasks
-
-        global _current
-        _current = self
         self.settings = settings
         self.link = ZmqLink(zmq.DEALER, self._receive, self._tick)
         paths = {name: log_path(settings.folder, settings.name, name) for name in streams.STREAMS}
         self.streams = streams.Streams(paths, self.link.send)
         self.tasks = tasks.Tasks(self.link.send, self.streams)
         self.shell = shell.create(self.streams.publish, settings.folder)
+        this_worker().tasks, this_worker().shell = self.tasks, self.shell
         self._next_look = 0.0
         self._posted = ThreadPoolExecutor(1, "nbdist-post")
 
@@ -87,33 +80,27 @@ class Worker:
         """Take requests until the notebook says to leave."""
         import pdb
 
-        from nbdist.worker.introspection import set_trace
-
         builtins.input = self.tasks.prompt
         getpass.getpass = lambda prompt="Password: ", stream=None: self.tasks.prompt(prompt, True)
-        sys.breakpointhook = pdb.set_trace = set_trace
+        sys.breakpointhook = pdb.set_trace = introspection.set_trace
         self.socket.connect(self.settings.endpoint)
         self.link.send(("ready", self.settings.name, os.getpid(), self.streams.skip()))
         self.link.start()
         self.tasks.serve()
 
     def _receive(self, message: tuple[Any, ...], sender: bytes | None) -> None:
-        from nbdist.worker.tasks import Task, resolve
-
         kind, id, function, args = message
         if kind == "task":
-            self.tasks.submit(Task(id, function, args))
+            self.tasks.submit(tasks.Task(id, function, args, function is requests.run_cell))
         elif kind == "control":
-            self._answer(id, lambda: getattr(self.tasks, function)(*args))
+            self._answer(id, partial(function, self.tasks, *args))
         elif kind == "post":
-            self._posted.submit(self._answer, id, lambda: resolve(function)(*args))
+            self._posted.submit(self._answer, id, partial(function, *args))
         else:
-            work = (id, lambda: resolve(function)(*args))
+            work = (id, partial(function, *args))
             threading.Thread(target=self._answer, args=work, name="nbdist-ask", daemon=True).start()
 
     def _answer(self, id: int, work: Any) -> None:
-        from nbdist.worker import failures, tasks
-
         try:
             value, failure = work(), None
         except BaseException as error:

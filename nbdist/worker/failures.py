@@ -2,22 +2,26 @@
 
 import os
 import re
+import sys
 import traceback
-
-import IPython
 
 from nbdist import comm
 from nbdist.plan import PlanError
 from nbdist.worker.messages import Failure
 
-_PLUMBING = tuple(os.path.dirname(path) + os.sep for path in (__file__, IPython.__file__))
 _PEER_GONE = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited")
+
+
+def folders_of(*packages: str) -> tuple[str, ...]:
+    """What the paths of these packages' files start with. They have been imported."""
+    return tuple(os.path.dirname(sys.modules[name].__file__ or "") + os.sep for name in packages)
 
 
 def describe(error: BaseException, interrupted: bool = False) -> Failure:
     """Report ``error``; ``interrupted`` says that the notebook has asked this task to stop."""
     report = traceback.TracebackException.from_exception(error)
-    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(_PLUMBING)]
+    plumbing = folders_of("nbdist.worker", "IPython")
+    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(plumbing)]
     secondary = (
         interrupted
         or comm.aborted()

@@ -7,18 +7,17 @@ import sys
 from types import TracebackType
 from typing import Any
 
-import comm as jupyter_comm
 import psutil
-import torch
-from IPython.core.debugger import InterruptiblePdb
 
 from nbdist import comm
 from nbdist.runtime.frames import main_stack
-from nbdist.worker.boot import this_worker
+from nbdist.worker.parts import this_worker
 
 
 def status() -> dict[str, Any]:
     """Memory, and what the main thread is doing."""
+    import torch
+
     tasks, device = this_worker().tasks, comm.world().device
     on_gpu = device.type == "cuda" and torch.cuda.is_initialized()
     return {
@@ -53,6 +52,8 @@ def complete(line: str, cursor: int) -> tuple[str, list[str]]:
 
 
 def _debugger() -> Any:
+    from IPython.core.debugger import InterruptiblePdb
+
     debugger: Any = InterruptiblePdb()
     debugger.nosigint = True  # or, after `continue`, the stop button would reopen it
     return debugger
@@ -79,4 +80,6 @@ def post_mortem() -> None:
 
 def to_widget(message: dict[str, Any]) -> None:
     """Deliver what the browser has sent to a widget."""
-    jupyter_comm.get_comm_manager().comm_msg(None, "", message)  # type: ignore[arg-type]
+    from comm import get_comm_manager
+
+    get_comm_manager().comm_msg(None, "", message)  # type: ignore[arg-type]

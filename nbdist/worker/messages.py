@@ -1,10 +1,11 @@
 """The plain data that a worker and the notebook exchange.
 
-A message is a tuple that starts with its kind. The notebook sends:
+A message is a tuple that starts with its kind.
+Functions are pickled by reference. The notebook sends:
 
-- ``("task", id, "module:function", args)``: run on the main thread, when idle or paused;
-- ``("ask", id, "module:function", args)``: run at once on a thread of its own;
-- ``("post", id, "module:function", args)``: the same, but after earlier posts have ended;
+- ``("task", id, function, args)``: run on the main thread, when idle or paused;
+- ``("ask", id, function, args)``: run at once on a thread of its own;
+- ``("post", id, function, args)``: the same, but after earlier posts have ended;
 - ``("control", id, method, args)``: a quick method of `nbdist.worker.tasks.Tasks`.
 
 A worker sends:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any
 
+from nbdist import runtime
 from nbdist.rpc.serializer import Packed, remember_sources
 
 
@@ -37,11 +38,18 @@ class Shipment:
     cwd: str | None = None
 
 
-_received: dict[str, tuple[int, Any]] = {}
-_notebook_path: list[str] = list(sys.path)
-_notebook_cwd: str | None = None
-# Classes that the notebook defined, by the number under which it knows them.
-home_classes: "weakref.WeakKeyDictionary[type, int]" = weakref.WeakKeyDictionary()
+@dataclass
+class _FromNotebook:
+    values: dict[str, tuple[int, Any]] = field(default_factory=dict)  # by name, with its version
+    path: list[str] | None = None
+    cwd: str | None = None
+    classes: "weakref.WeakKeyDictionary[type, int]" = field(
+        default_factory=weakref.WeakKeyDictionary
+    )
+
+
+class SentClasses(dict[int, type]):
+    """In the notebook: the classes that it has sent, so that instances come back as its own."""
 
 
 def namespace() -> dict[str, Any]:
@@ -50,15 +58,15 @@ def namespace() -> dict[str, Any]:
 
 def is_own(name: str) -> bool:
     """Whether this worker has bound ``name`` itself."""
-    known = namespace()
-    return name in known and (name not in _received or _received[name][1] is not known[name])
+    known, received = namespace(), runtime.state(_FromNotebook).values
+    return name in known and (name not in received or received[name][1] is not known[name])
 
 
 def holdings() -> tuple[set[str], dict[str, int]]:
     """The names that this worker has bound, and the versions of those that it has received."""
     names = list(namespace())
     own = {name for name in names if is_own(name)}
-    received = _received.copy()
+    received = runtime.state(_FromNotebook).values.copy()
     return own, {name: received[name][0] for name in names if name in received and name not in own}
 
 
@@ -66,11 +74,11 @@ def install(shipment: Shipment) -> Any:
     """Bind a shipment's names. Returns its nameless value."""
     _follow_notebook(shipment)
     remember_sources(shipment.sources.items())
-    known = namespace()
-    for name in [name for name in _received if name not in known or is_own(name)]:
-        del _received[name]
-    for name in shipment.gaps.keys() & _received.keys():  # never use an outdated value
-        del known[name], _received[name]
+    known, received = namespace(), runtime.state(_FromNotebook).values
+    for name in [name for name in received if name not in known or is_own(name)]:
+        del received[name]
+    for name in shipment.gaps.keys() & received.keys():  # never use an outdated value
+        del known[name], received[name]
     for module in shipment.modules:
         with contextlib.suppress(ImportError):
             import_module(module)
@@ -78,9 +86,9 @@ def install(shipment: Shipment) -> Any:
     for entry, value in values:
         if entry.name is not None and (entry.forced or not is_own(entry.name)):
             known[entry.name] = value
-            _received.pop(entry.name, None)
+            received.pop(entry.name, None)
             if entry.version is not None:
-                _received[entry.name] = (entry.version, value)
+                received[entry.name] = (entry.version, value)
     return next((value for entry, value in values if entry.name is None), None)
 
 
@@ -95,19 +103,19 @@ def _load(shipment: Shipment) -> list[tuple[ShippedValue, Any]]:
             what = f"`{entry.name}`" if entry.name else "the function and its arguments"
             error.add_note(f"This happened while {what} from the notebook was being unpickled.")
             raise
-        home_classes.update(classes)
+        runtime.state(_FromNotebook).classes.update(classes)
         values.append((entry, value))
     return values
 
 
 def _follow_notebook(shipment: Shipment) -> None:
     """Apply the notebook's changes to its import path and folder, and keep the worker's own."""
-    global _notebook_path, _notebook_cwd
-    if shipment.path is not None and shipment.path != _notebook_path:
+    last = runtime.state(_FromNotebook)
+    if shipment.path is not None and shipment.path != last.path:
         sys.path[:0] = [entry for entry in shipment.path if entry not in sys.path]
-        _notebook_path = shipment.path
-    if shipment.cwd is not None and shipment.cwd != _notebook_cwd:
-        _notebook_cwd = shipment.cwd
+        last.path = shipment.path
+    if shipment.cwd is not None and shipment.cwd != last.cwd:
+        last.cwd = shipment.cwd
         with contextlib.suppress(OSError):  # another host may not have it
             os.chdir(shipment.cwd)
 
@@ -122,7 +130,7 @@ def explaining_gaps(shipment: Shipment) -> Iterator[None]:
             error.add_note(shipment.gaps[error.name])
         raise
     for name in shipment.binds:  # even if to the very object that the notebook sent
-        _received.pop(name, None)
+        runtime.state(_FromNotebook).values.pop(name, None)
 
 
 def blank_function(code: types.CodeType) -> types.FunctionType:
@@ -145,9 +153,10 @@ def part_of(name: str, parameter: str | None) -> Any:
     return value if parameter is None else value.get_parameter(parameter)
 
 
-# In the notebook: the classes that it has sent, so that their instances come back as its own.
-sent_classes: dict[int, type] = {}
+def home_number(cls: type) -> int | None:
+    """The number under which the notebook knows ``cls``, if it came from there."""
+    return runtime.state(_FromNotebook).classes.get(cls)
 
 
 def home_class(number: int) -> type:
-    return sent_classes[number]
+    return runtime.state(SentClasses)[number]

@@ -1,19 +1,22 @@
-"""The functions that the notebook asks a worker to run."""
+"""The functions that the notebook asks a worker to run. Each imports what it needs when it runs."""
 
 import sys
 from pickle import PicklingError
-from typing import Any
-
-import torch
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any
 
 from nbdist import comm
 from nbdist.rpc.serializer import Packed
 from nbdist.runtime.boundary import Position
 from nbdist.worker import names
-from nbdist.worker.boot import this_worker
 from nbdist.worker.names import Shipment
-from nbdist.worker.results import ResultPacker
-from nbdist.worker.tasks import resolve
+from nbdist.worker.parts import this_worker
+
+if TYPE_CHECKING:
+    from nbdist.plan import JobInfo, Plan
+    from nbdist.planner.study import Study
+    from nbdist.traffic.report import Report
+    from nbdist.worker.results import ResultPacker
 
 
 def run_cell(code: str, name: str, shipment: Shipment, settle: bool) -> None:
@@ -29,13 +32,17 @@ def call(shipment: Shipment, settle: bool) -> Packed:
     comm.begin_cell()
     function, args, kwargs = names.install(shipment)
     with names.explaining_gaps(shipment):
-        packed = ResultPacker().pack(function(*args, **kwargs))
+        packed = _packer().pack(function(*args, **kwargs))
     _settle(settle)
     return packed
 
 
-def call_named(function: str, arguments: Packed) -> Packed:
-    return ResultPacker().pack(resolve(function)(*arguments.load()))
+def call_packed(packed: Packed) -> Packed:
+    """Serve `Cluster.ask` and `Cluster.at_boundary`, whose users may write "module:function"."""
+    function, args = packed.load()
+    return _packer().pack(
+        (resolve_name(function) if isinstance(function, str) else function)(*args)
+    )
 
 
 def push(shipment: Shipment) -> Position | None:
@@ -54,7 +61,7 @@ def evaluate(wanted: tuple[str, Shipment] | None, root: int | None, settle: bool
         names.install(shipment)
         with names.explaining_gaps(shipment):
             value = eval(compile(expression.strip(), "<expression>", "eval"), names.namespace())
-        packer = ResultPacker(root)
+        packer = _packer(root)
         try:
             packed = packer.pack(value)
         except (TypeError, AttributeError, PicklingError) as error:
@@ -66,12 +73,80 @@ def evaluate(wanted: tuple[str, Shipment] | None, root: int | None, settle: bool
 
 
 def synchronize() -> None:
+    import torch
+
     if comm.world().device.type == "cuda":
         torch.cuda.synchronize()
 
 
 def recover(epoch: int, replaced: frozenset[str]) -> None:
     comm.recover(epoch, replaced)
+
+
+def abort() -> None:
+    comm.abort()
+
+
+def traffic(cursors: dict[str, tuple[str, int]] | None = None) -> "Report":
+    return comm.meter.report(cursors)
+
+
+def reset_traffic() -> None:
+    comm.meter.reset()
+
+
+def held_by(worker: str) -> str:
+    from nbdist import ps
+
+    return ps.held_by(worker)
+
+
+def job_names() -> list[str]:
+    from nbdist import job
+
+    return job.names()
+
+
+def describe_job(name: str) -> "JobInfo":
+    from nbdist import job
+
+    return job.describe(name)
+
+
+def job_logs(name: str) -> dict[str, tuple[list[int], list[float]]]:
+    from nbdist import job
+
+    return job.logs(name)
+
+
+def apply_plan(name: str, plan: "Plan | None") -> None:
+    from nbdist import job
+
+    job.apply_plan(name, plan)
+
+
+def study_job(name: str) -> "Study | None":
+    from nbdist import planner
+
+    return planner.study_job(name)
+
+
+def begin_save(name: str, folder: str, variables: list[str]) -> None:
+    from nbdist import checkpoint
+
+    checkpoint.begin(name, folder, variables)
+
+
+def finish_save(name: str) -> None:
+    from nbdist import checkpoint
+
+    checkpoint.finish(name)
+
+
+def _packer(root: int | None = None) -> "ResultPacker":
+    from nbdist.worker.results import ResultPacker
+
+    return ResultPacker(root)
 
 
 def _settle(wanted: bool) -> None:

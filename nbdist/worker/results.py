@@ -26,8 +26,8 @@ class ResultPacker(Packer):
         return Packer().pack(self._shards) if self._shards else None
 
     def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, type) and obj in names.home_classes:
-            return names.home_class, (names.home_classes[obj],)
+        if isinstance(obj, type) and (number := names.home_number(obj)) is not None:
+            return names.home_class, (number,)
         if isinstance(obj, torch.nn.parallel.DistributedDataParallel):
             return shards.same, (obj.module,)
         if isinstance(obj, torch.nn.Module) and (reduced := self._reduce_module(obj)):

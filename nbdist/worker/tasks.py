@@ -1,18 +1,14 @@
 """The main thread's loop: running tasks, pausing them at step boundaries, and stopping them."""
 
 import gc
-import os
 import queue
 import signal
 import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from importlib import import_module
 from types import FrameType
 from typing import Any
-
-import torch
 
 from nbdist import comm
 from nbdist.runtime.boundary import Position
@@ -20,10 +16,6 @@ from nbdist.worker import failures
 from nbdist.worker.messages import CellProgress, Failure
 from nbdist.worker.streams import Streams
 
-_LIBRARIES = (
-    os.path.dirname(torch.__file__) + os.sep,
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
-)
 _MOST_PUT_OFF = 5
 
 
@@ -32,8 +24,9 @@ class Task:
     """A function that the notebook wants run on the main thread."""
 
     id: int
-    function: str
+    function: Callable[..., Any]
     args: tuple[Any, ...]
+    is_cell: bool = False
     position: Position = field(default_factory=Position)
     lockstep: bool = True
     pause_at: Position | None = None  # pause at the first boundary from here on
@@ -50,15 +43,6 @@ class Task:
         if self.pause_at is None or (self.steps_only and self.position.forwards):
             return False
         return self.position >= self.pause_at
-
-
-def resolve(function: str) -> Callable[..., Any]:
-    """The function named ``"module:function"``."""
-    module, _, path = function.partition(":")
-    found: Any = import_module(module)
-    for name in path.split("."):
-        found = getattr(found, name)
-    return found
 
 
 class Tasks:
@@ -189,6 +173,8 @@ class Tasks:
             self._arm(task)
 
     def _stay_paused(self, task: Task) -> None:
+        import torch
+
         # Requests must not inherit the loop's no_grad or autocast.
         with (
             torch.inference_mode(False),
@@ -208,7 +194,7 @@ class Tasks:
         self._stack.pop()
         comm.memory.set_idle(not self._stack)
         self._streams.flush()
-        if self._stack or task.function != "nbdist.worker.requests:run_cell":
+        if self._stack or not task.is_cell:
             self._streams.task = outer  # a cell keeps the output of the threads that it leaves
         del self._known[task.id]
         reply(self._send, task.id, value, failure)
@@ -217,7 +203,7 @@ class Tasks:
         try:
             try:
                 self._arm(task)
-                return resolve(task.function)(*task.args), None
+                return task.function(*task.args), None
             finally:
                 task.armed = False
         except BaseException as error:
@@ -291,8 +277,9 @@ def _interrupt_at_next_iteration(frame: FrameType | None) -> None:
 
         return trace
 
+    libraries = failures.folders_of("torch", "nbdist")
     while frame is not None and frame.f_code.co_name != "run_code":
-        if not frame.f_code.co_filename.startswith(_LIBRARIES):
+        if not frame.f_code.co_filename.startswith(libraries):
             frame.f_trace = watch(frame.f_lasti)
         frame = frame.f_back
     sys.settrace(_trace_nothing)

@@ -102,6 +102,7 @@ def test_a_timeout_names_who_was_waited_for_and_changes_nothing(cluster):
     with pytest.raises(TimeoutError):
         run.wait(0.01)
     assert cluster.ask("os:getpid", on="*") == cluster.pids
+    assert cluster.ask(lambda: __import__("os").getpid(), on="*") == cluster.pids
     run.interrupt()
     assert not any(cluster.gather("'touched' in globals()").values())
 

@@ -4,6 +4,8 @@ import ipaddress
 import os
 import signal
 import stat
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -96,3 +98,14 @@ def test_only_this_user_on_this_host_can_reach_a_worker(kernel):
     folder = Path(kernel.value("c.log_path()")).parent
     assert stat.S_ISSOCK((folder / "link").stat().st_mode)
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+
+
+def test_requests_do_not_import_torch_into_the_notebook():
+    script = """
+import sys, nbdist
+with nbdist.Cluster(1, device="cpu") as cluster:
+    cluster.run("x = 1")
+    cluster.status(), cluster.jobs(), cluster.traffic(), cluster.synchronize(), cluster.gather("x")
+assert "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)

@@ -10,7 +10,7 @@ from torch import nn
 
 import nbdist
 from nbdist import Plan
-from nbdist.worker.boot import this_worker
+from nbdist.worker.parts import this_worker
 
 PLANS = {
     "replicated": Plan(),

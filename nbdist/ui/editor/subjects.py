@@ -9,6 +9,7 @@ from nbdist.cluster import Cluster
 from nbdist.plan import JobInfo, Plan, PlanError, Workers
 from nbdist.ui.editor import forecast
 from nbdist.ui.live import reachable, reason
+from nbdist.worker import requests
 
 _STUDY_TIMEOUT = 10.0
 _STUDY_RETRY = 30.0
@@ -60,7 +61,7 @@ class LiveJob:
             self._studied, self._study = identity, None
             try:
                 self._study = reachable(self._cluster).at_boundary(
-                    "nbdist.planner:study_job", self._name, timeout=_STUDY_TIMEOUT
+                    requests.study_job, self._name, timeout=_STUDY_TIMEOUT
                 )["trainer0"]
             except Exception as error:  # the editor still works, without predictions
                 self._retry_at = time.monotonic() + _STUDY_RETRY

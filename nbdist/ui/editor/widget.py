@@ -156,18 +156,18 @@ class PlacementEditor(LiveWidget):
         self._session.imagine_servers(count)
 
     def preset(self, name: str) -> None:
-        """PlanDraft "data_parallel", "zero3", "tensor_parallel", "two_d" or "servers"."""
+        """Draft "data_parallel", "zero3", "tensor_parallel", "two_d" or "servers"."""
         self._draft()
         self._edit(PlanDraft.of(presets.make(name, self._session)))
 
     def suggest(self, memory: str | int | None = None) -> None:
-        """PlanDraft what `nbdist.autoplan` finds around the pins, within ``memory`` per device."""
+        """Draft what `nbdist.autoplan` finds around the pins, within ``memory`` per device."""
         plan, session = self._draft().plan, self._session
         found = session.need_study().autoplan(session.workers(), memory or None, plan)
         self._edit(PlanDraft.of(found))
 
     def load(self, source: Plan | str | os.PathLike[str]) -> None:
-        """PlanDraft a plan, or the one in a JSON file."""
+        """Draft a plan, or the one in a JSON file."""
         self._draft()
         self._edit(PlanDraft.of(source if isinstance(source, Plan) else Plan.load(source)))
 

@@ -10,6 +10,7 @@ from nbdist.cluster import Cluster
 from nbdist.traffic import COLOURS, KINDS, Feed, Traffic
 from nbdist.ui.live import UNREACHABLE, LiveWidget, asset, module, reachable, reason
 from nbdist.ui.traffic_view import panels
+from nbdist.worker import requests
 
 _MOST_TENSORS = 200
 _MOST_CURVES = 8
@@ -121,7 +122,7 @@ class TrafficView(LiveWidget):
         super().close()
 
     def _fetch(self, cursors: dict[str, Any]) -> Any:
-        return reachable(self._cluster).ask("nbdist.comm.meter:report", cursors, on="*").values()
+        return reachable(self._cluster).ask(requests.traffic, cursors, on="*").values()
 
     def _poll(self) -> None:
         self.refresh()
