@@ -1,7 +1,6 @@
 """The bytes that a live edit from one plan to another would move."""
 
 from functools import lru_cache
-from math import prod
 
 from nbdist.plan import Layout, Mesh, ParamInfo, Served
 from nbdist.planner import shards
@@ -9,7 +8,7 @@ from nbdist.planner.explanation import Explanation
 from nbdist.planner.optimizer_state import StateSize
 from nbdist.planner.step import Step
 from nbdist.ps.prediction import mode_of
-from nbdist.sharding.tiles import shape_of, tiles_of
+from nbdist.sharding.tiles import lacking, tiles_of
 
 
 def move_bytes(old: Explanation, new: Explanation) -> int:
@@ -23,8 +22,8 @@ def _move(info: ParamInfo, old: Step, new: Step) -> int:
     source, goal = old.target.placements[info.name], new.target.placements[info.name]
     state = old.state(info)
     if isinstance(source, Layout) and isinstance(goal, Layout):
-        lacking = _lacking(source, old.mesh, goal, new.mesh, info.shape)
-        return lacking * (info.itemsize + state.per_element)
+        moved = _lacking(source, old.mesh, goal, new.mesh, info.shape)
+        return moved * (info.itemsize + state.per_element)
     same = source == goal and isinstance(goal, Served)
     if same and mode_of(goal, old.plan) == mode_of(goal, new.plan):  # type: ignore[arg-type]
         return 0
@@ -54,14 +53,4 @@ def _blocks(info: ParamInfo, placement: Served, state: StateSize, worker: str) -
 @lru_cache(maxsize=256)
 def _lacking(old: Layout, old_mesh: Mesh, new: Layout, new_mesh: Mesh, shape: tuple[int]) -> int:
     """The elements of their new tiles that the trainers do not have already."""
-    total = 0
-    for had, wanted in zip(
-        tiles_of(old, shape, old_mesh), tiles_of(new, shape, new_mesh), strict=True
-    ):
-        assert had is not None and wanted is not None
-        kept = prod(
-            sum(max(0, min(b, d) - max(a, c)) for a, b in ours for c, d in theirs)
-            for ours, theirs in zip(had, wanted, strict=True)
-        )
-        total += prod(shape_of(wanted)) - kept
-    return total
+    return lacking(tiles_of(old, shape, old_mesh), tiles_of(new, shape, new_mesh))

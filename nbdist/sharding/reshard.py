@@ -1,5 +1,6 @@
 """Cut and move tensors between layouts."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
@@ -8,13 +9,15 @@ import torch
 from torch import Tensor
 
 from nbdist import comm
-from nbdist.sharding.tiles import Tile, Tiles, shape_of, transfers
+from nbdist.sharding.tiles import SliceTransfer, Tile, Tiles, shape_of, transfers
 from nbdist.traffic import Label
 
 
 def cut(tensor: Tensor, tile: Tile) -> Tensor:
-    """The elements of ``tile``: a view where that is possible."""
+    """The elements of ``tile``. They share the tensor's memory where that is possible."""
     for dim, ranges in enumerate(tile):
+        if ranges == ((0, tensor.shape[dim]),):
+            continue
         parts = [tensor.narrow(dim, start, stop - start) for start, stop in ranges or [(0, 0)]]
         tensor = parts[0] if len(parts) == 1 else torch.cat(parts, dim)
     return tensor
@@ -35,6 +38,31 @@ def paste(tensor: Tensor, tile: Tile, piece: Tensor) -> None:
         dims.append(pairs)
     for box in product(*dims):
         tensor[tuple(pair[0] for pair in box)] = piece[tuple(pair[1] for pair in box)]
+
+
+def start_transfers(
+    group: comm.Group, moves: Iterable[SliceTransfer], old: Tensor, new: Tensor, label: Label
+) -> Callable[[], Tensor]:
+    """Fill this member's ``new`` tile from all members' ``old``. The function returned waits."""
+    sends, receives, targets = {}, {}, {}
+    for move in moves:
+        if move.receiver != group.rank:
+            sends[move.receiver] = cut(old, move.source).contiguous()
+        elif move.sender != group.rank:
+            receives[move.sender] = old.new_empty(shape_of(move.target))
+            targets[move.sender] = move.target
+        elif new is not old:
+            paste(new, move.target, cut(old, move.source))
+    work = group.exchange(sends, receives, label) if sends or receives else None
+
+    def finish() -> Tensor:
+        if work is not None:
+            work.wait()
+        for sender, piece in receives.items():
+            paste(new, targets[sender], piece)
+        return new
+
+    return finish
 
 
 def movers() -> comm.Group:
@@ -68,21 +96,9 @@ class Resharder:
         tile = self.new[group.rank]
         kept = tile is not None and tile == self.old[group.rank]
         result = local if kept else local.new_empty((0,) if tile is None else shape_of(tile))
-        sends, receives, targets = {}, {}, {}
-        for move in transfers(self.old, self.new, group.rank):
-            if move.receiver != group.rank:
-                sends[move.receiver] = cut(local, move.source).contiguous()
-            elif move.sender != group.rank:
-                receives[move.sender] = local.new_empty(shape_of(move.target))
-                targets[move.sender] = move.target
-            elif not kept:
-                paste(result, move.target, cut(local, move.source))
-        if sends or receives:
-            size = sum(piece.nbytes for piece in receives.values())
-            group.exchange(sends, receives, Label(kind, self.phase, ((self.name, size),))).wait()
-        for sender, piece in receives.items():
-            paste(result, targets[sender], piece)
-        return result
+        moves = transfers(self.old, self.new, group.rank)
+        label = Label(kind, self.phase, ((self.name, 1),))
+        return start_transfers(group, moves, local, result, label)()
 
     def state(self, state: dict[str, Any], like: Tensor) -> dict[str, Any]:
         """Entries shaped like the value ``like`` move as it does; others are copied."""

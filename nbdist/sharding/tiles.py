@@ -25,8 +25,12 @@ def shape_of(tile: Tile) -> tuple[int, ...]:
     return tuple(sum(stop - start for start, stop in ranges) for ranges in tile)
 
 
+def elements_of(tile: Tile) -> int:
+    return prod(shape_of(tile))
+
+
 @dataclass(frozen=True)
-class Transfer:
+class SliceTransfer:
     """``source`` and ``target`` index the sender's and the receiver's own tensors."""
 
     sender: int
@@ -36,10 +40,10 @@ class Transfer:
 
     @property
     def elements(self) -> int:
-        return prod(shape_of(self.source))
+        return elements_of(self.source)
 
 
-def transfers(old: Tiles, new: Tiles, rank: int | None = None) -> Iterator[Transfer]:
+def transfers(old: Tiles, new: Tiles, rank: int | None = None) -> Iterator[SliceTransfer]:
     """All transfers, or those that ``rank`` takes part in. What a rank keeps, it sends itself."""
     holders: dict[Tile, list[int]] = {}
     for holder, tile in enumerate(old):
@@ -51,14 +55,27 @@ def transfers(old: Tiles, new: Tiles, rank: int | None = None) -> Iterator[Trans
         for tile, ranks in holders.items():
             sender = receiver if old[receiver] == tile else ranks[receiver % len(ranks)]
             if rank is None or rank in (sender, receiver):
-                common = [_overlap(a, b) for a, b in zip(tile, wanted, strict=True)]
-                source, target = (tuple(dim[side] for dim in common) for side in (0, 1))
+                source, target = common(tile, wanted)
                 if all(source):
-                    yield Transfer(sender, receiver, source, target)
+                    yield SliceTransfer(sender, receiver, source, target)
+
+
+def lacking(old: Tiles, new: Tiles) -> int:
+    """The elements that `transfers` sends between ranks, without listing every pair of them."""
+    return sum(
+        elements_of(wanted) - (0 if had is None else elements_of(common(had, wanted)[0]))
+        for had, wanted in zip(old, new, strict=True)
+        if wanted is not None
+    )
+
+
+def common(first: Tile, second: Tile) -> tuple[Tile, Tile]:
+    """The elements in both tiles, as positions within the first and within the second."""
+    dims = [_overlap(a, b) for a, b in zip(first, second, strict=True)]
+    return tuple(dim[0] for dim in dims), tuple(dim[1] for dim in dims)
 
 
 def _overlap(first: Ranges, second: Ranges) -> tuple[Ranges, Ranges]:
-    """The indices in both, as positions within the first and within the second."""
     in_first, in_second = [], []
     before_a = 0
     for a, a_stop in first:

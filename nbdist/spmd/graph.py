@@ -369,7 +369,8 @@ class Graph:
 def _receive(device: Any, key: str, arguments: Any, operands: Any, context: Context) -> Op:
     if key not in BY_KEY:
         raise RuntimeError(f"Another trainer has a rule for {key}. Register it on every trainer.")
-    op = describe(BY_KEY[key], freeze(*arguments, []), operands, context, device)
+    args, kwargs = arguments
+    op = describe(BY_KEY[key], freeze(args, kwargs, []), operands, context, device)
     if isinstance(op, str):
         raise RuntimeError(f"Another trainer recorded {key}, but here {op}.")
     return op

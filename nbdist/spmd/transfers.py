@@ -3,8 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import product
-from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -12,10 +10,10 @@ from torch import Tensor
 
 from nbdist import comm
 from nbdist.plan import Layout, Mesh
-from nbdist.plan.layout import Ranges
+from nbdist.sharding import tiles
+from nbdist.sharding.reshard import cut, paste, start_transfers
+from nbdist.sharding.tiles import SliceTransfer, Tile, elements_of, shape_of
 from nbdist.traffic import Label
-
-Box = tuple[Ranges, ...]
 
 
 class Collective(NamedTuple):
@@ -58,7 +56,7 @@ class Holding:
     layout: Layout
     owners: tuple[int, ...] | None = None
 
-    def box(self, shape: tuple[int, ...], mesh: Mesh, position: int) -> Box:
+    def tile(self, shape: tuple[int, ...], mesh: Mesh, position: int) -> Tile:
         lead = len(shape) - len(self.layout.dims)
         tile = self.layout.ranges(shape[lead:], mesh, position)
         if self.owners is None:
@@ -98,26 +96,30 @@ class Transfer:
     def _gathers(self) -> bool:
         return len(self._peers) > 1 and not self.target.layout.axes and self.target.owners is None
 
-    def box(self, holding: Holding, position: int) -> Box:
-        return holding.box(self.shape, self.place.mesh, position)
+    def tile(self, holding: Holding, position: int) -> Tile:
+        return holding.tile(self.shape, self.place.mesh, position)
 
     @cached_property
-    def boxes(self) -> tuple[Box, Box]:
-        here = self.place.position
-        return self.box(self.source, here), self.box(self.target, here)
+    def new_shape(self) -> tuple[int, ...]:
+        return shape_of(self.tile(self.target, self.place.position))
 
     @cached_property
-    def _incoming(self) -> dict[int, Box]:
-        return {p: _overlap(self.box(self.source, p), self.boxes[1]) for p in self._peers}
+    def _moves(self) -> list[SliceTransfer]:
+        """Those that this trainer takes part in, between positions in the model group."""
+        everyone = range(self.place.mesh.size)
+        old, new = (
+            [self.tile(end, p) if p in self._peers else None for p in everyone]
+            for end in (self.source, self.target)
+        )
+        return list(tiles.transfers(old, new, self.place.position))
 
     @cached_property
-    def _outgoing(self) -> dict[int, Box]:
-        boxes = {p: _overlap(self.boxes[0], self.box(self.target, p)) for p in self._peers}
-        return {p: box for p, box in boxes.items() if p != self.place.position and _count(box)}
+    def _incoming(self) -> dict[int, SliceTransfer]:
+        return {move.sender: move for move in self._moves if move.receiver == self.place.position}
 
     @cached_property
     def _sizes(self) -> tuple[int, ...]:
-        return tuple(_count(box) for box in self._incoming.values())
+        return tuple(self._incoming[p].elements if p in self._incoming else 0 for p in self._peers)
 
     def label(self, size: Any) -> Label:
         return Label(self.kind, self.phase, ((self.name, size),))
@@ -136,30 +138,22 @@ class Transfer:
 
     def start(self, tensor: Tensor) -> Callable[[], Tensor]:
         """Begin with this trainer's piece. The function returned waits for its new piece."""
-        (have, want), here = self.boxes, self.place.position
-        work, result = None, tensor.new_empty(_extent(want))
-        if self._gathers:
-            _, members, label = self.collectives[0]
-            in_order = self.source.owners is not None  # the pieces then lie end to end
-            flat = result.view(-1) if in_order else tensor.new_empty(sum(self._sizes))
-            work = group(members).all_gather(flat, tensor.reshape(-1), self._sizes, label)
-            pieces = (
-                {} if in_order else dict(zip(self._peers, flat.split(self._sizes), strict=True))
-            )
-        else:
-            counts = zip(self._peers, self._sizes, strict=True)
-            pieces = {p: tensor.new_empty(n) for p, n in counts if n and p != here}
-            sends = {p: _take(tensor, have, box).contiguous() for p, box in self._outgoing.items()}
-            if sends or pieces:
-                work = group(self.place.ranks).exchange(sends, pieces, self.label(1))
-            if _count(self._incoming[here]):
-                pieces = pieces | {here: _take(tensor, have, self._incoming[here])}
+        result = tensor.new_empty(self.new_shape)
+        if not self._gathers:
+            everyone = group(self.place.ranks)
+            return start_transfers(everyone, self._moves, tensor, result, self.label(1))
+        _, members, label = self.collectives[0]
+        in_order = self.source.owners is not None  # the pieces then lie end to end
+        flat = result.view(-1) if in_order else tensor.new_empty(sum(self._sizes))
+        work = group(members).all_gather(flat, tensor.reshape(-1), self._sizes, label)
 
         def finish() -> Tensor:
-            if work is not None:
-                work.wait()
-            for peer, piece in pieces.items():
-                _put(result, want, self._incoming[peer], piece)
+            work.wait()
+            for peer, piece in (
+                () if in_order else zip(self._peers, flat.split(self._sizes), strict=True)
+            ):
+                if (move := self._incoming.get(peer)) is not None:
+                    paste(result, move.target, piece.view(shape_of(move.target)))
             return result
 
         return finish
@@ -183,61 +177,23 @@ class Scatter:
         return cls(transfer, tuple(axis for axis in transfer.place.mesh.sizes if axis in added))
 
     @cached_property
-    def _boxes(self) -> list[Box]:
+    def _pieces(self) -> list[Tile]:
+        """Each member's new tile, as positions within this trainer's old one."""
         transfer, place = self.transfer, self.transfer.place
+        held = transfer.tile(transfer.source, place.position)
         peers = place.mesh.peers(place.position, self.axes)
-        return [transfer.box(transfer.target, peer) for peer in peers]
+        return [tiles.common(held, transfer.tile(transfer.target, peer))[0] for peer in peers]
 
     @cached_property
     def collectives(self) -> list[Collective]:
-        sizes = tuple(_count(box) * self.transfer.dtype.itemsize for box in self._boxes)
+        sizes = tuple(elements_of(piece) * self.transfer.dtype.itemsize for piece in self._pieces)
         members = self.transfer.place.along(self.axes)
         return [Collective("reduce_scatter", members, self.transfer.label(sizes))]
 
     def start(self, tensor: Tensor) -> Callable[[], Tensor]:
-        (have, want), (_, members, label) = self.transfer.boxes, self.collectives[0]
-        sizes, result = [_count(box) for box in self._boxes], tensor.new_empty(_extent(want))
-        pieces = [_take(tensor, have, box).reshape(-1) for box in self._boxes if _count(box)]
-        if pieces:
-            group(members).reduce_scatter(result.view(-1), torch.cat(pieces), sizes, label).wait()
+        (_, members, label), sizes = self.collectives[0], list(map(elements_of, self._pieces))
+        result = tensor.new_empty(self.transfer.new_shape)
+        if any(sizes):
+            flat = torch.cat([cut(tensor, piece).reshape(-1) for piece in self._pieces])
+            group(members).reduce_scatter(result.view(-1), flat, sizes, label).wait()
         return lambda: result
-
-
-def _overlap(first: Box, second: Box) -> Box:
-    return tuple(
-        tuple((max(a, c), min(b, d)) for a, b in ours for c, d in theirs if max(a, c) < min(b, d))
-        for ours, theirs in zip(first, second, strict=True)
-    )
-
-
-def _extent(box: Box) -> tuple[int, ...]:
-    return tuple(sum(stop - start for start, stop in ranges) for ranges in box)
-
-
-def _count(box: Box) -> int:
-    return prod(_extent(box))
-
-
-def _slices(held: Ranges, wanted: Ranges) -> list[slice]:
-    """Where the ``wanted`` ranges lie in a tensor that holds the ``held`` ones end to end."""
-    slices, offset = [], 0
-    for start, stop in held:
-        shift = offset - start
-        slices += [slice(a + shift, b + shift) for a, b in wanted if start <= a < stop]
-        offset += stop - start
-    return slices
-
-
-def _take(tensor: Tensor, held: Box, box: Box) -> Tensor:
-    for dim, (ours, wanted) in enumerate(zip(held, box, strict=True)):
-        if ours != wanted:
-            parts = [tensor.narrow(dim, s.start, s.stop - s.start) for s in _slices(ours, wanted)]
-            tensor = parts[0] if len(parts) == 1 else torch.cat(parts, dim)
-    return tensor
-
-
-def _put(tensor: Tensor, held: Box, box: Box, piece: Tensor) -> None:
-    piece = piece.reshape(_extent(box))
-    into, source = map(_slices, held, box), map(_slices, box, box)
-    for here, there in zip(product(*into), product(*source), strict=True):
-        tensor[here].copy_(piece[there])
