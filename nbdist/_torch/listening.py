@@ -49,6 +49,15 @@ def listener() -> Any:
     return getattr(_local, "listener", None)
 
 
+def reaching(parameter: torch.Tensor, access: Callable[[], Any]) -> Any:
+    """Call ``access``, which lets code change ``parameter`` in a way that no recorder can see.
+
+    Recorded ops run first, on the old value. A dry run gets a stand-in instead.
+    """
+    recorder = listener()
+    return access() if recorder is None else recorder.reach(parameter, access)
+
+
 @contextmanager
 def listening(new: Listener) -> Iterator[None]:
     """Hand this thread's custom autograd Functions, script functions and checkpoints to ``new``."""

@@ -17,8 +17,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from nbdist import spmd
-from nbdist._torch import autograd
+from nbdist._torch import autograd, listening
 from nbdist.sharding.store import Slot
 
 _METADATA = frozenset(
@@ -133,12 +132,12 @@ class Intercepted:
 
     @property
     def data(self) -> Tensor:
-        return spmd.reaching(self, self._nbdist_handler.whole)  # type: ignore[arg-type]
+        return listening.reaching(self, self._nbdist_handler.whole)  # type: ignore[arg-type]
 
     @data.setter
     def data(self, value: Tensor) -> None:
         if value is not self:
-            spmd.reaching(self, lambda: self._nbdist_handler.assign(value))  # type: ignore[arg-type]
+            listening.reaching(self, lambda: self._nbdist_handler.assign(value))  # type: ignore[arg-type]
 
     @property
     def grad(self) -> Tensor | None:

@@ -341,15 +341,6 @@ class Recorder(TorchFunctionMode):
         next(steps, None)
 
 
-def reaching(parameter: Tensor, access: Callable[[], Any]) -> Any:
-    """Call ``access``, which lets code change ``parameter`` in a way that no recorder can see.
-
-    Recorded ops run first, on the old value. A dry run gets a stand-in instead.
-    """
-    recorder = listening.listener()
-    return access() if recorder is None else recorder.reach(parameter, access)
-
-
 def tensors_in(args: Any, kwargs: Mapping[str, Any]) -> list[Tensor]:
     found: list[Tensor] = []
     freeze(args, kwargs, found)
