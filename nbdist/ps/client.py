@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from nbdist import comm
+from nbdist import comm, runtime
 from nbdist.plan import Device
 from nbdist.ps import server, transports, wire
 from nbdist.ps.errors import RemoteError, ServerError
@@ -28,9 +28,18 @@ class Tag(NamedTuple):
     tensor: str
 
 
-_connections: dict[tuple[str, str], "_Connection"] = {}
-_lock = threading.RLock()
-_watching = False
+class _Clients:
+    """This worker's connections, by worker and transport."""
+
+    def __init__(self) -> None:
+        self.connections: dict[tuple[str, str], _Connection] = {}
+        self.lock = threading.RLock()
+        comm.on_abort(self._release_all)
+
+    def _release_all(self) -> None:
+        message = "A call was abandoned: a worker failed, or the cell was interrupted."
+        for connection in list(self.connections.values()):
+            connection.release(lambda: comm.Aborted(message))
 
 
 def host(
@@ -49,8 +58,8 @@ def host(
 
 def held_by(worker: str) -> str:
     """In words, what this worker has asked ``worker`` to hold. Thread-safe."""
-    connections = [one for one in list(_connections.values()) if one.worker == worker]
-    handles = [handle for one in connections for handle in list(one.handles)]
+    every = list(runtime.state(_Clients).connections.values())
+    handles = [handle for one in every if one.worker == worker for handle in list(one.handles)]
     return "; ".join(dict.fromkeys(handle.holds for handle in handles if handle.holds))
 
 
@@ -252,14 +261,10 @@ def _death(worker: str, reason: str | None, held: str) -> ServerError:
 
 
 def _connect(worker: str, holds: str) -> _Connection:
-    global _watching
-    here = comm.world()
+    here, clients = comm.world(), runtime.state(_Clients)
     transport = transports.choose(here.same_host(worker))
-    with _lock:
-        if not _watching:
-            _watching = True
-            comm.on_abort(_release_all)
-        known = _connections.get((worker, transport))
+    with clients.lock:
+        known = clients.connections.get((worker, transport))
         if known is None or known.world is not here or known.pipe.link.hung_up():
             if worker == here.name:
                 server.start_server()
@@ -267,7 +272,7 @@ def _connect(worker: str, holds: str) -> _Connection:
                 pipe = _dial(worker, transport)
             except OSError as error:
                 raise _death(worker, str(error), holds) from error
-            known = _connections[worker, transport] = _Connection(worker, pipe)
+            known = clients.connections[worker, transport] = _Connection(worker, pipe)
         return known
 
 
@@ -286,9 +291,3 @@ def _dial(worker: str, transport: str) -> Pipe:
     except BaseException:
         link.close()
         raise
-
-
-def _release_all() -> None:
-    message = "A call was abandoned: a worker failed, or the cell was interrupted."
-    for connection in list(_connections.values()):
-        connection.release(lambda: comm.Aborted(message))

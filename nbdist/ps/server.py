@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from nbdist import comm
+from nbdist import comm, runtime
 from nbdist.ps.errors import ServerError
 from nbdist.ps.pipe import Pipe
 from nbdist.ps.transports import TRANSPORTS, Ends
@@ -27,11 +27,25 @@ class _Hosted:
     value: Any = None
 
 
-_objects: dict[str, _Hosted] = {}
-_lock = threading.Lock()
-_current = threading.local()
-_conditions: list[threading.Condition] = []
-_serving: Any = None
+class _Server:
+    """This worker's hosted objects, and the threads that wait in them."""
+
+    def __init__(self) -> None:
+        self.objects: dict[str, _Hosted] = {}
+        self.lock = threading.Lock()
+        self.world: comm.World | None = None  # that it listens in
+        self.call = threading.local()  # the session and the epoch of the call that a thread runs
+        self.conditions: list[threading.Condition] = []
+        comm.on_abort(self._wake_all)
+
+    def _wake_all(self) -> None:
+        for condition in list(self.conditions):
+            with condition:
+                condition.notify_all()
+
+
+def _server() -> _Server:
+    return runtime.state(_Server)
 
 
 def card_key(worker: str) -> str:
@@ -41,32 +55,30 @@ def card_key(worker: str) -> str:
 
 def start_server() -> None:
     """Let other workers host objects here. It returns at once, and costs nothing while idle."""
-    global _serving
     here = comm.world()
-    with _lock:
-        if _serving is here:
+    with _server().lock:
+        if _server().world is here:
             return
-        _serving = here
+        _server().world = here
     listener = Listener(here.address, here.secret, partial(_start, _serve), here.private_dir)
-    comm.on_abort(_wake_all)
     here.store.set(card_key(here.name), json.dumps(listener.card))
 
 
 def caller() -> str:
     """In a hosted object's method: the name of the worker that called it."""
-    return _current.session.caller
+    return _server().call.session.caller
 
 
 def wait_for(condition: threading.Condition, ready: Callable[[], object]) -> None:
     """In a hosted object's method: ``condition.wait_for(ready)``, released by a recovery."""
-    _conditions.append(condition)
+    _server().conditions.append(condition)
     try:
         while not ready():
-            if _current.epoch < comm.world().epoch + comm.aborted():
+            if _server().call.epoch < comm.world().epoch + comm.aborted():
                 raise comm.Aborted("The caller has stopped waiting.")
             condition.wait()
     finally:
-        _conditions.remove(condition)
+        _server().conditions.remove(condition)
 
 
 def result(future: Future[Any]) -> Any:
@@ -85,13 +97,9 @@ def result(future: Future[Any]) -> Any:
 
 def hosted() -> dict[str, Any]:
     """What this worker hosts, by key."""
-    return {key: one.value for key, one in _objects.copy().items() if one.value is not None}
-
-
-def _wake_all() -> None:
-    for condition in list(_conditions):
-        with condition:
-            condition.notify_all()
+    return {
+        key: one.value for key, one in _server().objects.copy().items() if one.value is not None
+    }
 
 
 def _start(target: Callable[..., None], *args: Any) -> None:
@@ -106,7 +114,7 @@ def _serve(link: Connection, hello: tuple[str, str, str]) -> None:
     except (OSError, RuntimeError):
         link.close()
         return
-    _current.session = session
+    _server().call.session = session
     if (device := comm.world().device).type == "cuda":
         torch.cuda.set_device(device)
     try:
@@ -123,8 +131,8 @@ class _Session:
 
     def answer(self, header: tuple[Any, ...], body: Callable[[], Any]) -> None:
         """Run one request. Number 0 is a post: it is answered only if it fails."""
-        number, _current.epoch, key, method = header
-        reply = partial(self._reply, (number, _current.epoch, key))
+        number, _server().call.epoch, key, method = header
+        reply = partial(self._reply, (number, _server().call.epoch, key))
         try:
             result = self._find(key, method)(*body())
         except BaseException as error:
@@ -137,7 +145,7 @@ class _Session:
 
     def end(self) -> None:
         self.pipe.close()
-        for key, entry in _objects.copy().items():
+        for key, entry in _server().objects.copy().items():
             while entry.users[self]:
                 self._close(key)
 
@@ -157,24 +165,24 @@ class _Session:
             return partial(self._open if method == "<open>" else self._close, key)
         if method == "<sync>":
             return lambda: None
-        entry = _objects.get(key)
+        entry = _server().objects.get(key)
         if entry is None or entry.value is None:
             raise ServerError(f"{comm.world().name} does not hold {key}.")
         return getattr(entry.value, method)
 
     def _open(self, key: str, factory: Callable[..., Any], args: tuple[Any, ...]) -> None:
-        with _lock:
-            entry = _objects.setdefault(key, _Hosted())
+        with _server().lock:
+            entry = _server().objects.setdefault(key, _Hosted())
             entry.users[self] += 1
         with entry.lock:
             if entry.value is None:
                 entry.value = factory(*args)
 
     def _close(self, key: str) -> None:
-        with _lock:
-            entry = _objects.get(key, _Hosted())
+        with _server().lock:
+            entry = _server().objects.get(key, _Hosted())
             entry.users -= Counter([self])
-            value: Any = None if entry.users else _objects.pop(key, entry).value
+            value: Any = None if entry.users else _server().objects.pop(key, entry).value
         if hasattr(value, "close"):
             value.close()
         del entry, value

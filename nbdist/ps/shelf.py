@@ -7,12 +7,12 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from nbdist import comm
+from nbdist import comm, runtime
 from nbdist.ps import server, unit
 from nbdist.ps.block import Block, Operation
 from nbdist.ps.optimizers import Recipe
@@ -95,7 +95,7 @@ class Shelf:
         rank = int(server.caller().removeprefix("trainer"))
         pairs = [(self.blocks[key], operation) for key, operation in operations]
         for block in [block for block, operation in pairs if block.submit(rank, operation)]:
-            block.run(_updaters().put)
+            block.run(runtime.state(_Updaters).tasks.put)
 
     def _memory(self) -> dict[tuple[Any, str], int]:
         total: Counter[tuple[Any, str]] = Counter()
@@ -105,15 +105,14 @@ class Shelf:
         return dict(total)
 
 
-@cache
-def _updaters() -> "queue.SimpleQueue[Callable[[], None]]":
-    """The threads that update blocks, side by side."""
-    tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+class _Updaters:
+    """The threads that update this worker's blocks, side by side."""
 
-    def work() -> None:
+    def __init__(self) -> None:
+        self.tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        for _ in range(max(2, min(os.cpu_count() or 1, 4))):
+            threading.Thread(target=self._work, name="nbdist-ps-update", daemon=True).start()
+
+    def _work(self) -> None:
         while True:
-            tasks.get()()
-
-    for _ in range(max(2, min(os.cpu_count() or 1, 4))):
-        threading.Thread(target=work, name="nbdist-ps-update", daemon=True).start()
-    return tasks
+            self.tasks.get()()

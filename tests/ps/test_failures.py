@@ -88,7 +88,7 @@ def test_running_the_cell_again_frees_the_old_blocks(cluster):
 @pytest.mark.parametrize("transport", ["shm", "p2p"])
 def test_a_lost_connection_names_the_server_and_its_tensors(cluster, transport):
     def cut():
-        for entry in list(server._objects.values()):
+        for entry in list(server._server().objects.values()):
             for session in list(entry.users):
                 session.pipe.link.close()
 

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
-from nbdist import ps
+from nbdist import ps, runtime
 from nbdist._torch import autograd
 from nbdist._torch import ps as private
 from nbdist.plan import Device
@@ -19,8 +19,9 @@ from nbdist.ps.remote.mirror import Mirror
 from nbdist.ps.remote.replica import Replica
 from nbdist.rpc import serializer
 
-# The collector may run in the middle of a send, so what it frees is reported by a later call.
-_orphans: list[ps.Handle] = []
+
+class _Orphans(list[ps.Handle]):
+    """The collector may run in the middle of a send, so what it frees is closed by a later call."""
 
 
 class Owner(Protocol):
@@ -89,7 +90,7 @@ class Caller:
         mirror.changes()
         params, served = [tensors[i] for i in numbers], [keys[i] is not None for i in numbers]
         shipment = Shipment(handle, params, served, _outline(self.module), mirror)
-        weakref.finalize(shipment, _orphans.append, handle)
+        weakref.finalize(shipment, runtime.state(_Orphans).append, handle)
         return shipment
 
 
@@ -99,8 +100,8 @@ def skeleton_of(module: nn.Module) -> tuple[bytes, list[Tensor]]:
 
 
 def close_orphans() -> None:
-    while _orphans:
-        _orphans.pop().close()
+    while orphans := runtime.state(_Orphans):
+        orphans.pop().close()
 
 
 def _outline(module: nn.Module) -> list[Any]:

@@ -8,17 +8,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from nbdist import comm
+from nbdist import comm, runtime
 from nbdist.ps import server
 from nbdist.ps.remote.mirror import Changes, Mirror
 from nbdist.rpc import serializer
 
-_thread = threading.local()
+
+class _Thread(threading.local):
+    hosting = False
 
 
 def is_hosting() -> bool:
     """Whether this thread is running a replica, in which a `RemoteModule` is a plain module."""
-    return getattr(_thread, "hosting", False)
+    return runtime.state(_Thread).hosting
 
 
 class _Graph(NamedTuple):
@@ -143,12 +145,12 @@ class Replica:
 
     @contextmanager
     def _running(self) -> Iterator[None]:
-        _thread.hosting = True
+        runtime.state(_Thread).hosting = True
         try:
             with torch.cuda.device(self._device if self._device.type == "cuda" else -1):
                 yield
         finally:
-            _thread.hosting = False
+            runtime.state(_Thread).hosting = False
 
 
 def _take_grads(tensors: Sequence[Tensor]) -> list[Tensor | None]:

@@ -6,7 +6,6 @@ unchanged. A hook on every optimizer's step applies it, and hides it from the op
 """
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
@@ -18,6 +17,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from nbdist import runtime
 from nbdist.ps.tables.gradient import RowGradient, summed
 from nbdist.ps.tables.rules import Rule, family
 from nbdist.ps.tables.table import Table
@@ -35,17 +35,21 @@ class Binding(Protocol):
         """Raise if ``optimizer``, which holds the anchor and is about to step, can't train it."""
 
 
-_BINDINGS: WeakValueDictionary[int, Any] = WeakValueDictionary()
-"""By the id of the anchor, which a binding keeps alive. Anchors thus copy and pickle plainly."""
+class _Bindings:
+    """Kept by the anchor's id and not on it, so that anchors copy and pickle plainly."""
+
+    def __init__(self) -> None:
+        self.by_anchor: WeakValueDictionary[int, Any] = WeakValueDictionary()
+        register_optimizer_step_pre_hook(_before_step)
+        register_optimizer_step_post_hook(_after_step)
 
 
 def register(anchor: nn.Parameter, binding: Binding) -> None:
-    _BINDINGS[id(anchor)] = binding
-    _hook_optimizers()
+    runtime.state(_Bindings).by_anchor[id(anchor)] = binding
 
 
 def binding_of(parameter: Tensor) -> Binding | None:
-    return _BINDINGS.get(id(parameter))
+    return runtime.state(_Bindings).by_anchor.get(id(parameter))
 
 
 class Anchor(nn.Parameter):
@@ -138,7 +142,7 @@ class Local:
 
 
 def _tables(optimizer: Optimizer) -> list[tuple[Binding, dict[str, Any]]]:
-    if not _BINDINGS:
+    if not runtime.state(_Bindings).by_anchor:
         return []
     found = ((binding_of(p), group) for group in optimizer.param_groups for p in group["params"])
     return [(binding, group) for binding, group in found if binding is not None]
@@ -175,9 +179,3 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     for binding, _ in _tables(optimizer):
         if isinstance(binding, Local):
             binding.hidden = False
-
-
-@cache
-def _hook_optimizers() -> None:
-    register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(_after_step)

@@ -13,16 +13,24 @@ from typing import Any
 
 import numpy as np
 
+from nbdist import runtime
+
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
-_numbers = itertools.count()
-_sizes: dict[int, int] = {}
 _CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
 _MOST_SEGMENTS = 16384  # Linux allows a process 65,530 mappings
+
+
+class _Segments:
+    """Those that this worker has made."""
+
+    def __init__(self) -> None:
+        self.numbers = itertools.count()
+        self.sizes: dict[int, int] = {}
 
 
 def create(size: int) -> tuple[int, int, np.ndarray]:
@@ -30,10 +38,10 @@ def create(size: int) -> tuple[int, int, np.ndarray]:
 
     The pages are reserved now, because running out of them later would be a SIGBUS.
     """
-    limit = os.environ.get("NBDIST_SHM_LIMIT")
-    if limit and sum(list(_sizes.values())) + size > int(limit):
+    made, limit = runtime.state(_Segments), os.environ.get("NBDIST_SHM_LIMIT")
+    if limit and sum(list(made.sizes.values())) + size > int(limit):
         raise OSError(errno.ENOSPC, f"NBDIST_SHM_LIMIT is {limit} bytes")
-    if len(_sizes) >= _MOST_SEGMENTS:
+    if len(made.sizes) >= _MOST_SEGMENTS:
         raise OSError(errno.ENOMEM, f"{_MOST_SEGMENTS} buffers are in use")
     fd = _nameless_file()
     try:
@@ -42,9 +50,9 @@ def create(size: int) -> tuple[int, int, np.ndarray]:
     except BaseException:
         os.close(fd)
         raise
-    number = next(_numbers)
-    _sizes[number] = size
-    weakref.finalize(memory, _sizes.pop, number)
+    number = next(made.numbers)
+    made.sizes[number] = size
+    weakref.finalize(memory, made.sizes.pop, number)
     return number, fd, memory
 
 
