@@ -8,7 +8,7 @@ from nbdist.plan import Device, ParamInfo, Plan, Served, Workers
 _ID_BYTES = 8
 
 
-class Transfer(NamedTuple):
+class ServedTransfer(NamedTuple):
     """The fields of the record that the meter would make."""
 
     phase: str
@@ -32,7 +32,7 @@ def transfers(
     workers: Workers,
     trained: bool = True,
     rows: int | None = None,
-) -> Iterator[Transfer]:
+) -> Iterator[ServedTransfer]:
     """One steady step of a parameter that each trainer's forward reads.
 
     ``trained`` is whether it gets a gradient. ``rows`` is how many distinct rows of a sparse
@@ -53,9 +53,9 @@ def transfers(
                 continue
             out, back = (trainer, block.device), (block.device, trainer)
             if ids:
-                yield Transfer("forward", "other", info.name, "push", *out, ids)
-            yield Transfer("forward", "parameter", info.name, "pull", *back, size)
+                yield ServedTransfer("forward", "other", info.name, "push", *out, ids)
+            yield ServedTransfer("forward", "parameter", info.name, "pull", *back, size)
             if geo:
-                yield Transfer("update", "parameter", info.name, "push", *out, size)
+                yield ServedTransfer("update", "parameter", info.name, "push", *out, size)
             elif trained:
-                yield Transfer("backward", "gradient", info.name, "push", *out, size + ids)
+                yield ServedTransfer("backward", "gradient", info.name, "push", *out, size + ids)

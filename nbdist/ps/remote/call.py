@@ -17,16 +17,16 @@ from nbdist.ps import wire
 from nbdist.rpc import serializer
 
 if TYPE_CHECKING:
-    from nbdist.ps.remote.caller import Caller, Shipment
+    from nbdist.ps.remote.caller import Caller, Deployment
 
 
-class Pending:
+class PendingForward:
     """A forward that is under way. Leave its inputs unchanged until `wait` returns."""
 
     def __init__(
-        self, caller: Caller, shipment: Shipment, number: int, args: Any, kwargs: Any
+        self, caller: Caller, deployment: Deployment, number: int, args: Any, kwargs: Any
     ) -> None:
-        self._call = call = _Call(caller, shipment, number)
+        self._call = call = _Call(caller, deployment, number)
         # Such as a weight that the module's own pre-forward hook has just computed.
         derived = {
             name: value
@@ -40,15 +40,15 @@ class Pending:
         autocast = str(torch.get_autocast_dtype(kind)).removeprefix("torch.")
         modes = (
             self._grad_enabled,
-            [param.requires_grad for param in shipment.params],
+            [param.requires_grad for param in deployment.params],
             autocast if torch.is_autocast_enabled(kind) else None,
             autograd.in_backward(),
         )
         tensors = [(t, t.requires_grad, t.is_cpu and kind != "cpu") for t in self._inputs]
-        finished = [shipment.finished.pop() for _ in range(len(shipment.finished))]
+        finished = [deployment.finished.pop() for _ in range(len(deployment.finished))]
         try:
-            changes = shipment.mirror.changes()
-            self._reply = shipment.handle.call(
+            changes = deployment.mirror.changes()
+            self._reply = deployment.handle.call(
                 "forward", number, call.step, finished, changes, structure, tensors, modes
             )
         except BaseException:
@@ -76,7 +76,7 @@ class Pending:
         except BaseException:
             call.failed()
             raise
-        call.shipment.mirror.apply(changes, call.here)
+        call.deployment.mirror.apply(changes, call.here)
         call.record("activation", "forward", ":output", described, outgoing=False)
         call.record("other", "forward", "", changes, outgoing=False)
         outputs = [t.to("cpu" if stays else call.here, copy=True) for t, _, stays in described]
@@ -90,22 +90,22 @@ class Pending:
 class _Call:
     """Lives as long as its graph does, and then lets the host free its half."""
 
-    def __init__(self, caller: Caller, shipment: Shipment, number: int) -> None:
-        self.caller, self.shipment, self.number = caller, shipment, number
-        self.here = shipment.params[0].device if shipment.params else comm.world().device
+    def __init__(self, caller: Caller, deployment: Deployment, number: int) -> None:
+        self.caller, self.deployment, self.number = caller, deployment, number
+        self.here = deployment.params[0].device if deployment.params else comm.world().device
         self.step = self._prepare()
         self._devices: list[torch.device] = []
-        weakref.finalize(self, shipment.finished.append, number)
+        weakref.finalize(self, deployment.finished.append, number)
 
     def attach(self, inputs: list[Tensor], outputs: list[Tensor], wanted: list[bool]) -> Any:
-        leaves = [*inputs, *self.shipment.params]
+        leaves = [*inputs, *self.deployment.params]
         self._devices = [leaf.device for leaf in leaves]
         with autograd.unintercepted():
             return _Node.apply(self, (outputs, wanted), *leaves)
 
     def backward(self, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
         """A parameter's gradient goes straight to its block, unless code here must see it."""
-        name, owner, params = self.caller.name, self.caller.owner, self.shipment.params
+        name, owner, params = self.caller.name, self.caller.owner, self.deployment.params
         if self._prepare() != self.step:
             raise RuntimeError(
                 f"{name} was updated or moved after the forward that this backward belongs to. "
@@ -114,9 +114,9 @@ class _Call:
         whole = private.is_whole_backward()
         staying = [
             whole and served and private.count_gradient_hooks(param) <= 1  # the job has one
-            for param, served in zip(params, self.shipment.served, strict=True)
+            for param, served in zip(params, self.deployment.served, strict=True)
         ]
-        reply = self.shipment.handle.call(
+        reply = self.deployment.handle.call(
             "backward", self.number, list(grads), private.keeps_graph(), staying
         )
         self.record("activation", "backward", ":output", grads, outgoing=True)
@@ -130,16 +130,16 @@ class _Call:
 
     def record(self, kind: str, phase: str, edge: str, moved: Any, outgoing: bool) -> None:
         tag = ps.Tag(kind, phase, self.caller.name + edge)
-        self.shipment.handle.record(tag, wire.nbytes(moved), outgoing)
+        self.deployment.handle.record(tag, wire.nbytes(moved), outgoing)
 
     def failed(self) -> None:
         """The replica may be half changed, or gone. The next call makes a new one."""
-        if self.caller.shipment is self.shipment:
-            self.caller.shipment = None
+        if self.caller.deployment is self.deployment:
+            self.caller.deployment = None
 
     def _prepare(self) -> Any:
         owner = self.caller.owner
-        return owner.prepare(self.shipment.params) if owner else None
+        return owner.prepare(self.deployment.params) if owner else None
 
 
 class _Node(torch.autograd.Function):

@@ -14,9 +14,9 @@ from nbdist._torch import autograd
 from nbdist._torch import ps as private
 from nbdist.plan import Device
 from nbdist.ps import wire
-from nbdist.ps.remote.call import Pending
+from nbdist.ps.remote.call import PendingForward
 from nbdist.ps.remote.mirror import Mirror
-from nbdist.ps.remote.replica import Replica
+from nbdist.ps.remote.replica import ModuleReplica
 from nbdist.rpc import serializer
 
 
@@ -40,7 +40,7 @@ class Owner(Protocol):
 
 
 @dataclass(eq=False)
-class Shipment:
+class Deployment:
     """One replica, and what it was made from. Graphs keep theirs, even once it is replaced."""
 
     handle: ps.Handle
@@ -58,40 +58,40 @@ class Caller:
         self, module: nn.Module, name: str, device: Device, owner: Owner | None = None
     ) -> None:
         self.module, self.name, self.device, self.owner = module, name, device, owner
-        self.shipment: Shipment | None = None
+        self.deployment: Deployment | None = None
         self._calls = itertools.count()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
 
-    def start(self, args: Any, kwargs: Any) -> Pending:
+    def start(self, args: Any, kwargs: Any) -> PendingForward:
         close_orphans()
-        if self.shipment is None or self.shipment.outline != _outline(self.module):
-            self.shipment = self._ship()
-        return Pending(self, self.shipment, next(self._calls), args, kwargs)
+        if self.deployment is None or self.deployment.outline != _outline(self.module):
+            self.deployment = self._deploy()
+        return PendingForward(self, self.deployment, next(self._calls), args, kwargs)
 
     def close(self) -> None:
-        shipment, self.shipment = self.shipment, None
-        if shipment is not None:
-            shipment.handle.close()
+        deployment, self.deployment = self.deployment, None
+        if deployment is not None:
+            deployment.handle.close()
 
-    def _ship(self) -> Shipment:
+    def _deploy(self) -> Deployment:
         owner = self.owner
         skeleton, tensors = skeleton_of(self.module)
         numbers = [i for i, tensor in enumerate(tensors) if isinstance(tensor, nn.Parameter)]
         keys = [owner.key(tensor) if owner else None for tensor in tensors]
         sources = [key or t.detach().clone() for key, t in zip(keys, tensors, strict=True)]
         handle = ps.host(
-            self.device, f"module/{uuid.uuid4().hex}", Replica, self.device.device, skeleton,
+            self.device, f"module/{uuid.uuid4().hex}", ModuleReplica, self.device.device, skeleton,
             sources, numbers, owner.shelf if owner else None, holds=f"the module {self.name}",
         )  # fmt: skip
         handle.record(ps.Tag("other", "move", self.name), wire.nbytes(sources), outgoing=True)
         mirror = Mirror(self.module, all_tensors=True, parameters=owner is None)
         mirror.changes()
         params, served = [tensors[i] for i in numbers], [keys[i] is not None for i in numbers]
-        shipment = Shipment(handle, params, served, _outline(self.module), mirror)
-        weakref.finalize(shipment, runtime.state(_Orphans).append, handle)
-        return shipment
+        deployment = Deployment(handle, params, served, _outline(self.module), mirror)
+        weakref.finalize(deployment, runtime.state(_Orphans).append, handle)
+        return deployment
 
 
 def skeleton_of(module: nn.Module) -> tuple[bytes, list[Tensor]]:

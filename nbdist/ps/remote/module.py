@@ -59,7 +59,7 @@ class RemoteModule(nn.Module):
     def forward_async(self, *args: Any, **kwargs: Any) -> Any:
         """Start a forward, and return an object whose ``wait()`` gives its result."""
         if not comm.started() or is_hosting():
-            return _Finished(self._nbdist_abstract(*args, **kwargs))
+            return _FinishedForward(self._nbdist_abstract(*args, **kwargs))
         if vars(self).get("_nbdist_caller") is None:
             home = comm.world().workers.find(self._nbdist_home)
             vars(self)["_nbdist_caller"] = Caller(self, self._nbdist_local.__name__, home)
@@ -96,7 +96,7 @@ def with_remote_modules(model: nn.Module, plan: Plan | None) -> Plan | None:
     return plan.replace(run={**homes, **plan.run})
 
 
-class _Finished:
+class _FinishedForward:
     def __init__(self, value: Any) -> None:
         self._value = value
 
@@ -124,8 +124,8 @@ class _Method:
         return partial, (_run_now, self._module)
 
 
-def _run_now(module: nn.Module, *args: Any, **kwargs: Any) -> _Finished:
-    return _Finished(module.forward(*args, **kwargs))
+def _run_now(module: nn.Module, *args: Any, **kwargs: Any) -> _FinishedForward:
+    return _FinishedForward(module.forward(*args, **kwargs))
 
 
 def divert(caller: Caller) -> None:

@@ -23,13 +23,13 @@ def is_hosting() -> bool:
     return runtime.state(_Thread).hosting
 
 
-class _Graph(NamedTuple):
+class _HeldGraph(NamedTuple):
     step: Any
     inputs: list[Tensor]
     outputs: list[Tensor]
 
 
-class Replica:
+class ModuleReplica:
     """``sources`` has, for each tensor in ``skeleton``, its value or the key of its block."""
 
     def __init__(
@@ -57,7 +57,7 @@ class Replica:
         self._module = serializer.join(skeleton, tensors)
         self._mirror = Mirror(self._module, all_tensors=False, parameters=shelf is None)
         self._mirror.changes()
-        self._graphs: dict[int, _Graph] = {}
+        self._graphs: dict[int, _HeldGraph] = {}
 
     def forward(
         self,
@@ -95,7 +95,7 @@ class Replica:
             )
         structure, outputs = serializer.split(result)
         if grad_enabled and any(output.requires_grad for output in outputs):
-            self._graphs[call] = _Graph(step, inputs, outputs)
+            self._graphs[call] = _HeldGraph(step, inputs, outputs)
         on_gpu = self._device.type != "cpu"
         described = [(one, one.requires_grad, on_gpu and one.is_cpu) for one in outputs]
         return structure, described, self._mirror.changes()

@@ -171,7 +171,7 @@ class DynamicEmbedding(nn.Module):
         if spread:
             rows = F.embedding(inverse.view(ids.shape), rows)
         if trained:
-            rows = _Attach.apply(weight, self, fetched._replace(rows=rows.detach()), spread)
+            rows = _AttachRows.apply(weight, self, fetched._replace(rows=rows.detach()), spread)
         return rows, inverse
 
     def _home(self) -> torch.device:
@@ -258,7 +258,7 @@ class DynamicEmbedding(nn.Module):
         self._binding.table.restore(progress, [whole])
 
 
-class _Attach(torch.autograd.Function):
+class _AttachRows(torch.autograd.Function):
     """Joins fetched rows to the anchor in the graph, and hands their gradient to the table."""
 
     @staticmethod

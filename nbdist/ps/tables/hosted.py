@@ -8,7 +8,7 @@ from torch import Tensor
 
 from nbdist import comm, ps
 from nbdist.plan import Device
-from nbdist.ps.tables.shard import Reply, Shard
+from nbdist.ps.tables.shard import Reply, TableShard
 from nbdist.ps.tables.spec import Spec, TableFullError
 
 _PHASES = {
@@ -18,7 +18,7 @@ _PHASES = {
 }
 
 
-class HostedShard(Shard):
+class HostedShard(TableShard):
     def __init__(self, spec: Spec, device: str) -> None:
         super().__init__(spec, comm.world().local_device(device))
         self._device = device

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from nbdist import comm
-from nbdist.ps.tables.shard import Reply, Shard
+from nbdist.ps.tables.shard import Reply, TableShard
 from nbdist.ps.tables.spec import Spec
 
 
-class Link(Protocol):
+class ShardLink(Protocol):
     """Calls on one link run in order."""
 
     @property
@@ -19,17 +19,17 @@ class Link(Protocol):
         """The shard's device, such as ``"ps0/cpu"``."""
 
     def call(self, method: str, *tensors: Tensor, **options: Any) -> Callable[[], Reply]:
-        """Start a `Shard` method, and return a function that waits for its reply."""
+        """Start a `TableShard` method, and return a function that waits for its reply."""
 
     def post(self, method: str, *tensors: Tensor, **options: Any) -> None:
-        """Start a `Shard` method. If it fails, a later call raises."""
+        """Start a `TableShard` method. If it fails, a later call raises."""
 
 
 class LocalLink:
     """A shard that belongs to this process alone."""
 
     def __init__(self, spec: Spec, device: torch.device) -> None:
-        self.shard = Shard(spec, device)
+        self.shard = TableShard(spec, device)
         self.name = str(device)
 
     def call(self, method: str, *tensors: Tensor, **options: Any) -> Callable[[], Reply]:

@@ -26,13 +26,13 @@ Terms = tuple[tuple[tuple[int, int], float], ...]
 _NOTHING: Reply = ((), None)
 
 
-class Status(NamedTuple):
+class ShardStatus(NamedTuple):
     size: int
     end: int
     progress: Progress
 
 
-class Shard:
+class TableShard:
     """Each call is atomic, and none waits for another trainer.
 
     A push is never changed once staged. Trainers say which weighted sum of pushes they mean when
@@ -56,7 +56,7 @@ class Shard:
     # Rows
 
     def status(self) -> Reply:
-        return (), Status(self.rows.index.size, self.rows.index.end, self.rows.progress)
+        return (), ShardStatus(self.rows.index.size, self.rows.index.end, self.rows.progress)
 
     def peek(self, keys: Tensor) -> Reply:
         return (self.rows.peek(_host(keys)),), None

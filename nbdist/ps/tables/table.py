@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from nbdist.ps.tables.hashing import Ints, deduplicate, owners
-from nbdist.ps.tables.links import Link, LocalLink
+from nbdist.ps.tables.links import LocalLink, ShardLink
 from nbdist.ps.tables.scores import Cutoff, at_most, kth_lowest
-from nbdist.ps.tables.shard import Reply, Status
+from nbdist.ps.tables.shard import Reply, ShardStatus
 from nbdist.ps.tables.spec import Chunk, Progress, Spec, TableFullError
 
 _CHUNK_BYTES = 8 << 20
@@ -30,7 +30,7 @@ class Fetched(NamedTuple):
 class Table:
     """No method is collective: any trainer may call it alone, or all may make the same call."""
 
-    def __init__(self, spec: Spec, links: Sequence[Link], trainer: int = 0) -> None:
+    def __init__(self, spec: Spec, links: Sequence[ShardLink], trainer: int = 0) -> None:
         self.spec, self.links, self.trainer = spec, tuple(links), trainer
         self.tick = 0
         """This trainer's lookups and upserts since its last step."""
@@ -138,7 +138,7 @@ class Table:
     def remove(self, keys: Ints) -> None:
         self.scatter("remove", deduplicate(keys)[0])
 
-    def statuses(self) -> list[Status]:
+    def statuses(self) -> list[ShardStatus]:
         return [status for _, status in self.ask_all("status")]
 
     def sizes(self) -> list[int]:
