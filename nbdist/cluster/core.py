@@ -8,10 +8,10 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from nbdist.cluster import devices, pulling
-from nbdist.cluster.errors import ClusterError, WorkerError
+from nbdist.cluster.errors import BusyError, ClusterError, WorkerError
 from nbdist.cluster.execution import Execution, Requests, report
 from nbdist.cluster.export import Export, Journal, export
 from nbdist.cluster.hub import Hub
@@ -31,6 +31,9 @@ from nbdist.worker import introspection, requests
 from nbdist.worker.names import holdings
 from nbdist.worker.streams import read_log
 from nbdist.worker.tasks import Tasks
+
+if TYPE_CHECKING:
+    from nbdist.cluster.check import CheckReport
 
 
 class Cluster(JobRequests):
@@ -194,12 +197,31 @@ class Cluster(JobRequests):
 
     def call(self, fn: Callable[..., Any], *args: Any, on: Selector = None, **kwargs: Any) -> Any:
         """Call ``fn(*args, **kwargs)`` on workers, as a cell. Returns each one's result."""
-        workers = self._select(on)
-        shipments, _ = self._shipper.prepare(workers, argument=(fn, args, kwargs))
-        settle = self._has_trainers(workers)
-        run = Run(self._hub, workers, f"{getattr(fn, '__name__', 'a function')}()")
-        self._launch(run, {w: (requests.call, shipments[w], settle) for w in workers})
+        run = self._start_call((fn, args, kwargs), on)
         return {name: packed.load() for name, packed in _value(run).items()}
+
+    def check(self, timeout: float = 60) -> "CheckReport":
+        """Compare each kind of placement with DDP, recover from an exception, and time the link.
+
+        The workers must be idle. Jobs, variables and traffic records are left as they are. A step
+        of the check that takes more than ``timeout`` seconds fails.
+        """
+        from nbdist.cluster.check import Checker  # it imports torch
+
+        if not timeout > 0:
+            raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}.")
+        self.wait_until_ready()
+        self._hub.explain_deaths()
+        for run in self.running[:1]:
+            raise BusyError(
+                f"The check needs idle workers, but {run.title} is running. Wait for it with "
+                "%dist_wait, or stop it with %dist_interrupt."
+            )
+        start, failed_last = partial(self._start_call, queue=True), self._failed_last
+        try:
+            return Checker(start, self.devices, self.hosts, lambda: self.dead, timeout).run()
+        finally:
+            self._failed_last = failed_last  # %dist_debug is for the user's own failure
 
     def push(
         self, values: Mapping[str, Any] | None = None, /, on: Selector = None, **named: Any
@@ -391,6 +413,15 @@ class Cluster(JobRequests):
             if on is None or peer.name in workers:
                 raise peer.error()
         return workers
+
+    def _start_call(self, call: tuple[Any, ...], on: Selector, queue: bool = False) -> Run:
+        """``call`` is a function, its args and its kwargs."""
+        workers = self._select(on)
+        shipments, _ = self._shipper.prepare(workers, argument=call)
+        settle = self._has_trainers(workers)
+        run = Run(self._hub, workers, f"{getattr(call[0], '__name__', 'a function')}()")
+        self._launch(run, {w: (requests.call, shipments[w], settle) for w in workers}, queue)
+        return run
 
     def _query(self, expression: str, workers: tuple[str, ...]) -> pulling.Query:
         if not isinstance(expression, str):

@@ -1,17 +1,23 @@
 """A few tables and sentences, shown as plain text or as HTML. All content is text in both."""
 
+import html
 from collections.abc import Sequence
 from dataclasses import dataclass
-from html import escape
+
+
+def _escape(text: str) -> str:
+    """A dollar sign in an element of its own does not open a formula in Jupyter."""
+    return html.escape(text).replace("$", "<span>$</span>")
 
 
 @dataclass(frozen=True)
 class Table:
-    """``align`` has "<" or ">" for each column."""
+    """``align`` has "<" or ">" for each column. In HTML, the rows in ``alarming`` stand out."""
 
     header: Sequence[str]
     align: str
     rows: Sequence[Sequence[str]]
+    alarming: Sequence[Sequence[str]] = ()
 
     def text(self) -> str:
         lines = [self.header, *self.rows]
@@ -24,8 +30,9 @@ class Table:
 
         def line(tag: str, cells: Sequence[str]) -> str:
             pairs = zip(styles, cells, strict=True)
-            inner = "".join(f'<{tag} style="text-align:{s}">{escape(c)}</{tag}>' for s, c in pairs)
-            return f"<tr>{inner}</tr>"
+            inner = "".join(f'<{tag} style="text-align:{s}">{_escape(c)}</{tag}>' for s, c in pairs)
+            alarm = ' style="color:#e0442e;font-weight:bold"' * (cells in self.alarming)
+            return f"<tr{alarm}>{inner}</tr>"
 
         body = "".join(line("td", row) for row in self.rows)
         head = f"<thead>{line('th', self.header)}</thead>"
@@ -34,20 +41,27 @@ class Table:
 
 @dataclass(frozen=True)
 class Page:
-    """Each part is a table, or some lines of text."""
+    """Each part is a table, some lines of text, or one text that keeps its layout."""
 
     title: str
-    parts: Sequence[Table | Sequence[str]]
+    parts: Sequence[Table | Sequence[str] | str]
 
     def text(self) -> str:
-        parts = [part.text() if isinstance(part, Table) else "\n".join(part) for part in self.parts]
-        return "\n\n".join(filter(None, [self.title, *parts]))
+        return "\n\n".join(filter(None, [self.title, *map(_text, self.parts)]))
 
     def html(self) -> str:
-        parts = [
-            part.html()
-            if isinstance(part, Table)
-            else "".join(f"<div>{escape(line)}</div>" for line in part)
-            for part in self.parts
-        ]
-        return f"<div><b>{escape(self.title)}</b>{''.join(parts)}</div>"
+        return f"<div><b>{_escape(self.title)}</b>{''.join(map(_html, self.parts))}</div>"
+
+
+def _text(part: Table | Sequence[str]) -> str:
+    if isinstance(part, Table):
+        return part.text()
+    return part if isinstance(part, str) else "\n".join(part)
+
+
+def _html(part: Table | Sequence[str]) -> str:
+    if isinstance(part, Table):
+        return part.html()
+    if isinstance(part, str):
+        return f'<pre style="margin:0.6em 0">{_escape(part)}</pre>'
+    return "".join(f"<div>{_escape(line)}</div>" for line in part)

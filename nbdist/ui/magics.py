@@ -168,6 +168,17 @@ class DistributedMagics(Magics):
             display(cluster.status())
 
     @magic_arguments()
+    @argument("--timeout", type=float, default=60, metavar="SECONDS", help="for each of its steps")
+    @line_magic
+    def dist_check(self, line: str) -> None:
+        """Test this cluster: each placement beside DDP, a recovery, and the bandwidth.
+
+        Jobs, variables and traffic records are left alone. The report is fit for a bug report.
+        """
+        with _plainly():
+            display(current().check(parse_argstring(self.dist_check, line).timeout))
+
+    @magic_arguments()
     @argument("--timeout", type=float, metavar="SECONDS", help="give up, and leave them running")
     @line_magic
     def dist_wait(self, line: str) -> None:
