@@ -1,6 +1,5 @@
-"""The private PyTorch APIs that rehearsing a training step without its values needs."""
+"""The private PyTorch APIs that running a training step on fake tensors needs."""
 
-import logging
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -8,15 +7,12 @@ from math import prod
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch._subclasses import fake_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.flop_counter import flop_registry
 
-from nbdist._torch import HOOK_TABLES
-
-__all__ = ["tree_leaves", "tree_map"]
+from nbdist._torch.tracing import quiet_fakes
 
 NEEDS_VALUES = (
     fake_tensor.DataDependentOutputException,
@@ -44,12 +40,8 @@ def fakes() -> Iterator[Callable[[Tensor], Tensor]]:
             mode, torch.empty(shape, dtype=dtype, device="meta"), torch.device("cpu")
         )
 
-    logger = logging.getLogger(fake_tensor.__name__)
-    disabled, logger.disabled = logger.disabled, True  # it logs every error that it raises
-    try:
+    with quiet_fakes():
         yield like
-    finally:
-        logger.disabled = disabled
 
 
 def is_fake(tensor: Tensor) -> bool:
@@ -59,16 +51,6 @@ def is_fake(tensor: Tensor) -> bool:
 def storage_id(tensor: Tensor) -> int:
     """The same for a tensor and its views, with or without values."""
     return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else 0
-
-
-def keep_hooks(module: nn.Module, wanted: Callable[[Any], bool]) -> None:
-    """Give ``module`` hook tables of its own, and undo whatever has replaced its call."""
-    state = vars(module)
-    for table in HOOK_TABLES:
-        state[table] = type(state[table])((k, h) for k, h in state[table].items() if wanted(h))
-    for table in ("_state_dict_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks"):
-        state[table] = type(state[table])()
-    state.pop("_compiled_call_impl", None)
 
 
 class Tally(TorchDispatchMode):

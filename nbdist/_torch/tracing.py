@@ -1,6 +1,5 @@
 """The private PyTorch APIs that recording a forward pass needs."""
 
-import copy
 import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -65,18 +64,26 @@ def _fake_mode() -> Any:
 
 
 @contextmanager
-def rehearsing(fake: bool) -> Iterator[None]:
-    """Ops here leave no mark. With ``fake``, tensors have a device but hold nothing."""
+def quiet_fakes() -> Iterator[None]:
+    """Fake tensors log every error that they raise, also those that the caller expects."""
     logger = logging.getLogger("torch._subclasses.fake_tensor")
-    disabled, logger.disabled = logger.disabled, True  # it logs every error that it raises
+    disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = disabled
+
+
+@contextmanager
+def probing(fake: bool) -> Iterator[None]:
+    """Hide ops from modes, checkpoints and the generator. With ``fake``, tensors hold no data."""
     keep = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0))
     state, mode = torch.default_generator.get_state(), _fake_mode() if fake else nullcontext()
     try:
-        with unintercepted(), _disable_current_modes(), keep, mode:
+        with quiet_fakes(), unintercepted(), _disable_current_modes(), keep, mode:
             yield
     finally:
         torch.default_generator.set_state(state)
-        logger.disabled = disabled
 
 
 def shares_memory(first: Tensor, second: Tensor) -> bool:
@@ -134,39 +141,24 @@ def wrapping(wrappers: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]
             vars(module)["_compiled_call_impl"] = call
 
 
-def understudy(
-    model: nn.Module, buffer: Callable[[Tensor], Tensor], hooks: bool = False
-) -> nn.Module:
-    """A copy of the module tree with the same parameters, to run without leaving a mark."""
-    copies: dict[int, Any] = {}
-
-    def clone(value: Any) -> Any:
-        if id(value) in copies:
-            return copies[id(value)]
-        if isinstance(value, torch.jit.ScriptModule):
-            return value
-        if isinstance(value, nn.Module):
-            twin = copies[id(value)] = object.__new__(type(value))
-            state = {key: clone(item) for key, item in vars(value).items()}
-            state |= {key: type(state[key])() for key in HOOK_TABLES if not hooks}
-            vars(twin).update(state, _compiled_call_impl=None)
-            return twin
-        if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
-            return copies.setdefault(id(value), buffer(value))
-        if type(value) is dict:
-            return {key: clone(item) for key, item in value.items()}
-        if type(value) is list:
-            return [clone(item) for item in value]
-        if isinstance(getattr(value, "__self__", None), nn.Module) and hasattr(value, "__func__"):
-            return value.__func__.__get__(clone(value.__self__))
-        return copy.copy(value) if isinstance(value, dict | list | set) else value
-
-    return clone(model)  # type: ignore[no-any-return]
+def keep_hooks(module: nn.Module, wanted: Callable[[Any], bool]) -> None:
+    """Give ``module`` hook tables of its own, and undo whatever has replaced its call."""
+    state = vars(module)
+    for table in HOOK_TABLES:
+        state[table] = type(state[table])((k, h) for k, h in state[table].items() if wanted(h))
+    for table in ("_state_dict_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks"):
+        state[table] = type(state[table])()
+    state.pop("_compiled_call_impl", None)
 
 
 def running_modules(frames: Iterable[FrameType]) -> Iterator[nn.Module]:
     """The modules whose calls are among these frames."""
     return (frame.f_locals["self"] for frame in frames if frame.f_code is _CALL)
+
+
+def in_transform(frames: Iterable[FrameType]) -> bool:
+    """Whether any of these frames is `torch.func`'s."""
+    return any("_functorch" in frame.f_code.co_filename for frame in frames)
 
 
 def has_forward_hooks(model: nn.Module) -> bool:

@@ -13,9 +13,10 @@ from nbdist import comm
 from nbdist.job import checks, completing, materialise, registry
 from nbdist.job.forward import Forward
 from nbdist.job.job import Job
-from nbdist.job.survey import Survey, Target, outline, survey, target
+from nbdist.job.survey import Survey, Target, survey, target
 from nbdist.plan import Plan, PlanError
 from nbdist.sharding import coordinator
+from nbdist.spmd.example import outline
 
 _WORTH_COLLECTING = 4 << 20
 """Bytes of parameters."""

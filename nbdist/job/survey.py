@@ -119,14 +119,3 @@ def target(
                 f'{placement.spec}. Pin it to "replicate", or use an element-wise optimizer.'
             )
     return Target(resolved, placements, completion)
-
-
-def outline(example: Any) -> Any:
-    """`spmd.abstract` of a user's example: a tuple of args, a dict of kwargs or one argument."""
-    if example is None:
-        return None
-    if isinstance(example, tuple | list):
-        return spmd.abstract(tuple(example), {})
-    if hasattr(example, "keys"):
-        return spmd.abstract((), dict(example))
-    return spmd.abstract((example,), {})

@@ -13,9 +13,9 @@ from nbdist import comm
 from nbdist.plan import Plan, PlanError, Workers
 from nbdist.planner.explanation import Explanation
 from nbdist.planner.hardware import Hardware
-from nbdist.planner.rehearsal import Loss
 from nbdist.planner.searching import Search, run
 from nbdist.planner.study import Study
+from nbdist.spmd.dry_run import Loss
 
 
 def explain(

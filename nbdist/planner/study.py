@@ -1,5 +1,6 @@
 """A model without its values, ready to be explained under any number of plans."""
 
+import math
 import pickle
 import threading
 from collections.abc import Mapping
@@ -17,13 +18,16 @@ from nbdist.job.buffers import Buffers
 from nbdist.job.checks import check_placements
 from nbdist.job.survey import Survey, Target, survey, target
 from nbdist.plan import ParamInfo, Plan, PlanError, Workers
-from nbdist.planner import copies, optimizer_state
+from nbdist.planner import optimizer_state
 from nbdist.planner.explanation import Explanation
 from nbdist.planner.hardware import Hardware
-from nbdist.planner.rehearsal import Inputs, Loss, rehearse
+from nbdist.planner.skeleton import pickled, skeleton
 from nbdist.planner.step import Step
 from nbdist.planner.trace import Trace
+from nbdist.planner.tracer import trace_step
 from nbdist.sharding.parameter import Intercepted
+from nbdist.spmd.dry_run import Loss
+from nbdist.spmd.example import outline
 
 _tracing = threading.RLock()
 """A trace sets modes that are global to the process, and widgets may call from other threads."""
@@ -40,7 +44,7 @@ class Study:
         self,
         found: Survey,
         optimizer: Optimizer | None,
-        inputs: Inputs | None,
+        inputs: spmd.Example | None,
         workers: Workers | None = None,
         loss: Loss | None = None,
     ) -> None:
@@ -53,7 +57,7 @@ class Study:
         unreadable = [p for _, p in pairs if isinstance(p, Intercepted) or p.is_meta]
         self._values: Mapping[str, Tensor] = {} if unreadable else {i.name: p for i, p in pairs}
         self._for_gpus = any(param.device.type != "cpu" for param in found.params)
-        self._found = replace(found, model=copies.skeleton(found.model), params=(), owners=())
+        self._found = replace(found, model=skeleton(found.model), params=(), owners=())
 
     @classmethod
     def of(
@@ -79,7 +83,7 @@ class Study:
                 "The optimizer has parameters that are not in this model. Build it from "
                 "model.parameters()."
             )
-        return cls(survey(model, optimizer), optimizer, _inputs_of(example), workers, loss)
+        return cls(survey(model, optimizer), optimizer, _example_of(example), workers, loss)
 
     @property
     def params(self) -> tuple[ParamInfo, ...]:
@@ -111,15 +115,12 @@ class Study:
         if isinstance(self._found.model, _Absent):
             return Trace.assumed(self.params, "The model can't be copied to this process")
         with _tracing:
-            return rehearse(self.model, self.params, self._inputs, self._loss, self._values)
+            return trace_step(self.model, self.params, self._inputs, self._loss, self._values)
 
     @cached_property
     def tracer(self) -> spmd.Tracer | None:
         """None without an example."""
-        if self._inputs is None:
-            return None
-        args, kwargs, autocast = self._inputs
-        return spmd.Tracer(self.model, replace(spmd.abstract(args, kwargs), autocast=autocast))
+        return self._inputs and spmd.Tracer(self.model, self._inputs)
 
     def explain(
         self, plan: Plan | None, workers: Workers | None = None, hardware: Any = None
@@ -174,9 +175,9 @@ class Study:
         """A model that can't travel is traced here, which is all that data axes need."""
         state = {key: value for key, value in vars(self).items() if key != "tracer"}
         state |= {"_values": {}, "_found": replace(self._found, model=_Absent())}
-        state |= {"_inputs": self._inputs and Inputs((), {}, None), "_loss": None}
+        state |= {"_inputs": self._inputs and spmd.Example((), {}), "_loss": None}
         try:
-            return state | {"_packed": copies.pickled((self.model, self._inputs, self._loss))}
+            return state | {"_packed": pickled((self.model, self._inputs, self._loss))}
         except Exception:
             return state | {"trace": self.trace}
 
@@ -195,12 +196,8 @@ def study_job(name: str) -> Study | None:
     here, job = comm.world(), registry.find(name)
     if here.rank != 0:
         return None
-    example, inputs = job.forward.example, None
-    if example is not None:
-        with torch.random.fork_rng(devices=[]):
-            args, kwargs = example.build(torch.device("cpu"))
-        inputs = Inputs(args, kwargs, example.autocast)
-    return Study(survey(job.model, job.optimizer, job.reach), job.optimizer, inputs, here.workers)
+    found = survey(job.model, job.optimizer, job.reach)
+    return Study(found, job.optimizer, job.forward.example, here.workers)
 
 
 def _check_model(model: Any) -> None:
@@ -217,12 +214,8 @@ def _stand_in(cls: type[Optimizer], model: nn.Module) -> Optimizer | None:
     return cls(params) if params else None  # type: ignore[call-arg]
 
 
-def _inputs_of(example: Any) -> Inputs | None:
-    if example is None:
-        return None
-    if isinstance(example, tuple | list):
-        args, kwargs = tuple(example), {}
-    else:
-        args, kwargs = ((), dict(example)) if hasattr(example, "keys") else ((example,), {})
+def _example_of(given: Any) -> spmd.Example | None:
+    """With all its values, which decide a table's rows, and the autocast that is on now."""
     casts = [torch.get_autocast_dtype(d) for d in ("cuda", "cpu") if torch.is_autocast_enabled(d)]
-    return Inputs(args, kwargs, casts[0] if casts else None)
+    example = outline(given, keep=math.inf)
+    return example and replace(example, autocast=casts[0] if casts else None)

@@ -27,8 +27,8 @@ class Sketch:
     values: Tensor | None
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Sketch":
-        kept = tensor.nbytes <= _KEPT_BYTES and not tensor.is_meta
+    def of(cls, tensor: Tensor, keep: float) -> "Sketch":
+        kept = tensor.nbytes <= keep and not tensor.is_meta
         values = tensor.detach().to("cpu", copy=True) if kept else None
         return cls(tuple(tensor.shape), tensor.dtype, tensor.requires_grad, tensor.is_cpu, values)
 
@@ -40,14 +40,14 @@ class Sketch:
 
 
 @dataclass(frozen=True, eq=False)
-class Packed:
+class PickledArgument:
     """Any other object, such as a cache. A trace gets a copy, which it is free to change."""
 
     data: bytes
     sketches: list[Sketch]
 
     @classmethod
-    def of(cls, value: Any, sketch: Callable[[Tensor], Sketch]) -> "Packed":
+    def of(cls, value: Any, sketch: Callable[[Tensor], Sketch]) -> "PickledArgument":
         sketches: list[Sketch] = []
 
         class Pickler(cloudpickle.Pickler):
@@ -82,17 +82,22 @@ class Example:
         """Arguments of the same shapes, with made-up values in the large tensors."""
 
         @cache  # a tensor that was passed twice stays one tensor
-        def made(outline: Sketch | Packed) -> Any:
-            return outline.build(torch.device(device))
+        def made(part: Sketch | PickledArgument) -> Any:
+            return part.build(torch.device(device))
 
         def build(leaf: Any) -> Any:
-            return made(leaf) if isinstance(leaf, Sketch | Packed) else leaf
+            return made(leaf) if isinstance(leaf, Sketch | PickledArgument) else leaf
 
         return tracing.tree_map(build, (self.args, self.kwargs))  # type: ignore[no-any-return]
 
 
-def abstract(args: Any = (), kwargs: Mapping[str, Any] | None = None) -> Example:
-    """Reduce a batch to what `complete` needs. The result is small, and can be pickled."""
+def abstract(
+    args: Any = (), kwargs: Mapping[str, Any] | None = None, *, keep: float = _KEPT_BYTES
+) -> Example:
+    """Reduce a batch to what `complete` needs. The result is small, and can be pickled.
+
+    Tensors of up to ``keep`` bytes keep their values.
+    """
     casts, sketches = [], {}
 
     def sketch(tensor: Tensor) -> Sketch:
@@ -100,20 +105,29 @@ def abstract(args: Any = (), kwargs: Mapping[str, Any] | None = None) -> Example
         if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
             casts.append(torch.get_autocast_dtype(kind))
         if id(tensor) not in sketches:
-            sketches[id(tensor)] = Sketch.of(tensor)
+            sketches[id(tensor)] = Sketch.of(tensor, keep)
         return sketches[id(tensor)]
 
-    def outline(leaf: Any) -> Any:
+    def reduce(leaf: Any) -> Any:
         if leaf is None or isinstance(leaf, int | float | str):
             return leaf
         try:
-            return sketch(leaf) if _is_dense(leaf) else Packed.of(leaf, sketch)
+            return sketch(leaf) if _is_dense(leaf) else PickledArgument.of(leaf, sketch)
         except Exception:  # it can't be copied, so a trace has to use the object itself
             return leaf
 
     args = (args,) if isinstance(args, Tensor) else tuple(args)
-    args, named = tracing.tree_map(outline, (args, dict(kwargs or {})))
+    args, named = tracing.tree_map(reduce, (args, dict(kwargs or {})))
     return Example(args, named, casts[0] if casts else None)
+
+
+def outline(example: Any, keep: float = _KEPT_BYTES) -> Example | None:
+    """`abstract` of a user's example: a tuple of args, a dict of kwargs or one argument."""
+    if example is None or isinstance(example, Example):
+        return example
+    if hasattr(example, "keys"):
+        return abstract((), dict(example), keep=keep)
+    return abstract(example if isinstance(example, tuple | list) else (example,), keep=keep)
 
 
 def _is_dense(value: Any) -> bool:

@@ -198,7 +198,7 @@ def describe(
     small = all(m.dtype.is_floating_point and prod(m.shape) <= _SMALL for m in operands)
     real = small and device.type == "cpu" and entry.built_in and entry.name != "where"
     try:
-        with torch.inference_mode(False), tracing.rehearsing(fake=not real), autocast:
+        with torch.inference_mode(False), tracing.probing(fake=not real), autocast:
             fakes = [_fake(meta, device) for meta in operands]
             args, kwargs = thaw(arguments, fakes)
             with torch.set_grad_enabled(context.grad):

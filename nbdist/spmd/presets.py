@@ -4,14 +4,14 @@
 a batch is guessed from the model's first layer. The model may be on the meta device.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
 from nbdist.plan import Layout, Plan, PlanError
-from nbdist.spmd.example import Example, abstract
+from nbdist.spmd.example import abstract, outline
 from nbdist.spmd.propagate import Propagation, Spread
 from nbdist.spmd.trace import Tracer
 
@@ -104,10 +104,8 @@ def _closes(propagation: Propagation, spread: Spread) -> bool:
 def _tracer(model: nn.Module, example: Any) -> Tracer:
     if isinstance(example, Tracer):
         return example
-    if isinstance(example, Mapping):
-        return Tracer(model, abstract((), example))
-    if example is not None:
-        return Tracer(model, example if isinstance(example, Example) else abstract(example))
+    if (given := outline(example)) is not None:
+        return Tracer(model, given)
     for guess in _guesses(model):
         tracer = Tracer(model, abstract(guess))
         try:

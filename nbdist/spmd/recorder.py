@@ -25,15 +25,15 @@ from nbdist.spmd.rules.shapes import whole
 from nbdist.spmd.subject import Subject
 from nbdist.spmd.tape import Pending, Tape
 
-_ATTRIBUTES = "shape dtype ndim layout is_nested is_sparse is_quantized itemsize nbytes names"
+END_OF_FORWARD = "the end of the forward pass"
+_ATTRIBUTES = """
+    shape dtype ndim layout is_nested is_sparse is_quantized itemsize nbytes names
+    device is_cuda is_cpu is_meta is_mps is_xpu is_xla
+"""
 _METADATA = frozenset(
     [getattr(Tensor, name).__get__ for name in _ATTRIBUTES.split() if hasattr(Tensor, name)]
     + functions("size dim ndimension numel nelement stride is_contiguous is_floating_point")
     + functions("is_complex element_size __len__ __hash__")
-)
-LOCATION = frozenset(
-    getattr(Tensor, name).__get__
-    for name in ("device", "is_cuda", "is_cpu", "is_meta", "is_mps", "is_xpu", "is_xla")
 )
 _REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
 DATA = Tensor.data.__get__  # type: ignore[attr-defined]
@@ -90,7 +90,7 @@ class Recorder(TorchFunctionMode):
         wrappers = self.subject.wrappers(self._eager_module, lambda: self.paused)
         with listening.listening(self), tracing.wrapping(wrappers), tracing.uncompiled(), self:
             result = function(*args, **kwargs)
-        self.flush("the end of the forward pass")
+        self.flush(END_OF_FORWARD)
         return result
 
     def flush(self, meeting: str | None = None) -> None:
@@ -99,12 +99,8 @@ class Recorder(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in _METADATA:
+        if func in _METADATA or self.paused:
             return func(*args, **kwargs)
-        if func in LOCATION:
-            return self.locate(func, args[0])
-        if self.paused:
-            return self.plain(func, args, kwargs)
         tensors: list[Tensor] = []
         arguments = freeze(args, kwargs, tensors)
         if self.tape.writes and any(id(tracing.base(t)) in self.tape.writes for t in tensors):
@@ -123,13 +119,6 @@ class Recorder(TorchFunctionMode):
         except Unrecordable as error:
             reason = str(error)
         return self.fall_back(func, name_of(func), reason, args, kwargs)
-
-    def locate(self, getter: Any, tensor: Tensor) -> Any:
-        return getter(tensor)
-
-    def plain(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """Run a call at once."""
-        return func(*args, **kwargs)
 
     def plain_module(self, module: nn.Module, call: Any, args: Any, kwargs: Any) -> Any:
         return call(*args, **kwargs)
@@ -248,7 +237,7 @@ class Recorder(TorchFunctionMode):
             args, kwargs = replace(args, kwargs, lambda t: copies.get(id(t), t))
         versions = [tracing.version(copy) for copy in copies.values()]
         with self._pause():
-            result = self.plain(func, args, kwargs)
+            result = func(*args, **kwargs)
         if versions != [tracing.version(copy) for copy in copies.values()]:
             raise RuntimeError(
                 f"{name} changes {self._names[id(split[0])]} during the forward pass, but got a "
@@ -281,7 +270,7 @@ class Recorder(TorchFunctionMode):
     def function(self, cls: type, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Called for each custom autograd or script function, which must get real tensors."""
         if self.paused:
-            return self.plain(apply, args, kwargs)
+            return apply(*args, **kwargs)
         if cls is CheckpointFunction:
             return self.reentrant(apply, *args)
         reason = _NO_RULE
@@ -310,7 +299,7 @@ class Recorder(TorchFunctionMode):
             reason = bound if cls in RULES else _NO_RULE
             self.runner.report(Fallback(self._module(), cls.__name__, reason))
         with self._pause():
-            return self.plain(method, args, kwargs)
+            return method(*args, **kwargs)
 
     def reach(self, parameter: Tensor, access: Callable[[], Any]) -> Any:
         if not self.paused:

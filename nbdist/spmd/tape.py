@@ -136,7 +136,8 @@ class Tape:
         del self._calls[-sum(2 + len(node.operands) for node in later) :]
         self._pending, self.writes = references[:start], {}
         flush()
-        moved = {value: self.read(tensor, names.get(value)) for value, tensor in tensors.items()}
+        with tracing.unintercepted():
+            moved = {v: self.read(tensor, names.get(v)) for v, tensor in tensors.items()}
         for op, operands, first in later:
             results = self.record(op, [moved[value] for value in operands])
             for value, result in enumerate(results, first):

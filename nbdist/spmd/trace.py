@@ -1,22 +1,21 @@
-"""A dry run of one training step, with no cluster and without the parameters' values."""
+"""The graphs of one training step, from a dry run under a recorder."""
 
-import random
 import traceback
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Collection, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from nbdist._torch import tracing
 from nbdist.plan import PlanError
+from nbdist.spmd.dry_run import DryRun, StandIn, roots_of
 from nbdist.spmd.example import Example, invent
 from nbdist.spmd.graph import Graph
-from nbdist.spmd.recorder import DATA, Fallback, Recorder, is_change, replace, tensors_in
+from nbdist.spmd.recorder import DATA, END_OF_FORWARD, Fallback, Recorder, is_change, replace
 from nbdist.spmd.rules.language import RuleError
 from nbdist.spmd.subject import EdgePin, Subject
 
@@ -79,30 +78,19 @@ def _trace(
     split: Any,
     hooks: bool = False,
 ) -> Trace:
-    device = device_of(model)
-
-    def buffer(tensor: Tensor) -> Tensor:
-        if tensor.is_meta:
-            return invent(tuple(tensor.shape), tensor.dtype, device, 0)
-        return tensor.detach().clone()
-
-    autocast = torch.autocast(device.type, example.autocast, example.autocast is not None)
-    with _keeping_randomness(device), torch.inference_mode(False), torch.enable_grad():
-        run = _DryRun(
-            Subject(tracing.understudy(model, buffer, hooks), device, pins, elsewhere, split)
-        )
-        args, kwargs = example.build(device)
+    run = _RecordedRun(model, hooks, pins, elsewhere, split)
+    with run.step(example) as (args, kwargs):
         try:
-            with autocast:
-                result = _DryRecorder(run.subject, run).call(run.subject.forward, *args, **kwargs)
-            run.backward(result)
+            with run.autocast(example):
+                result = run.again(run.subject.forward, *args, **kwargs)
+            run.backward(roots_of(result))
         except (PlanError, RuleError):
             raise
         except Exception as error:
             cause = f"{type(error).__name__}: {error}"
             frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
             module = run.subject.innermost(reversed(frames))
-            unseen = any("_functorch" in frame.f_code.co_filename for frame in frames)
+            unseen = tracing.in_transform(frames)
             if (unseen or isinstance(error, tracing.Uncomputed)) and module not in elsewhere:
                 trace = _trace(model, example, pins, elsewhere | {module}, split, hooks)
                 trace.opaque |= {module}
@@ -120,29 +108,33 @@ def _trace(
     return run.trace
 
 
-@contextmanager
-def _keeping_randomness(device: torch.device) -> Iterator[None]:
-    """Seed every generator, so that all trainers trace alike, and put them back afterwards."""
-    python, numpy = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
-        random.seed(0)
-        np.random.seed(0)
-        torch.default_generator.manual_seed(0)
-        try:
-            yield
-        finally:
-            random.setstate(python)
-            np.random.set_state(numpy)
+class _RecordedRun(DryRun):
+    """A `Runner` that notes each graph and makes up its outputs. Other code reads constants."""
 
-
-class _DryRun:
-    """A `Runner` that notes each graph, and makes up its outputs."""
-
-    def __init__(self, subject: Subject) -> None:
-        self.subject, self.trace = subject, Trace()
+    def __init__(self, model: nn.Module, hooks: bool, *plan: Any) -> None:
+        super().__init__(model, device_of(model), self._constant, hooks)
+        self.subject, self.trace = Subject(self.model, self.device, *plan), Trace()
         self.anchor = torch.zeros((), requires_grad=True)
         self.invented = False  # whether Python may have acted on made-up values
         self.recomputing = False
+
+    def _constant(self, name: str | None, like: Tensor) -> Tensor:
+        if name is None:
+            return invent(tuple(like.shape), like.dtype, self.device, 0)
+        return torch.full((), 0.01, dtype=like.dtype, device=self.device).expand(like.shape)
+
+    def call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if args and isinstance(args[0], StandIn) and is_change(func, kwargs):
+            return args[0]
+        if func in (Tensor.stride, Tensor.is_contiguous):
+            return func(torch.empty(args[0].shape, device="meta"), *args[1:], **kwargs)
+        result = super().call(func, args, kwargs)
+        return result.clone() if func == DATA else result  # dense, since code may write into it
+
+    def read(self, stand_in: Any) -> Tensor:
+        self.trace.reads[stand_in._nbdist_name] = None
+        self.trace.eager_reads.add(stand_in._nbdist_name)
+        return super().read(stand_in)
 
     def run(self, graph: Graph, inputs: Mapping[int, Tensor], meeting: str | None) -> list[Tensor]:
         if not graph.outputs:
@@ -151,7 +143,7 @@ class _DryRun:
         names = {s.value: s.name for s in graph.sources if s.name is not None}
         for node in graph.live:
             self.trace.reads.update({names[v]: None for v in node.operands if v in names})
-        unread = meeting == "the end of the forward pass" and not self.recomputing
+        unread = meeting == END_OF_FORWARD and not self.recomputing
         self.invented |= meeting is not None
         tensors = [inputs[source.value] for source in graph.inputs]
         with torch.enable_grad():
@@ -166,26 +158,18 @@ class _DryRun:
     def again(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return _DryRecorder(self.subject, self).call(function, *args, **kwargs)
 
-    def backward(self, result: Any) -> None:
-        """Differentiate the ``loss`` that the model returns, or else all that it returns."""
-        loss = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", None)
-        leaves = tracing.tree_leaves(result if loss is None else loss)
-        leaves += [one for leaf in leaves for one in _fields(leaf)]
-        roots = [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.requires_grad]
+    def backward(self, roots: list[Tensor]) -> None:
         self.recomputing = True
         if roots:
             grads = [root.new_zeros(()).expand(root.shape) for root in roots]
             torch.autograd.grad(roots, self.anchor, grads, allow_unused=True)
 
 
-def _fields(value: Any) -> list[Any]:
-    names = getattr(value, "__dataclass_fields__", ())
-    return tracing.tree_leaves([getattr(value, name) for name in names])
-
-
 class _Invent(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, run: _DryRun, graph: Graph, unread: bool, anchor: Tensor, *_: Any) -> Any:
+    def forward(
+        ctx: Any, run: _RecordedRun, graph: Graph, unread: bool, anchor: Tensor, *_: Any
+    ) -> Any:
         ctx.run, ctx.graph = run, graph
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(anchor)  # unpacking it makes a checkpoint recompute
@@ -214,26 +198,20 @@ class _Invent(torch.autograd.Function):
 
 
 class _DryRecorder(Recorder):
-    """Gives code that runs at once a constant in place of each parameter."""
+    """Also keeps the original's parameters out of reach: a global or a helper may hold one."""
 
-    runner: _DryRun
+    runner: _RecordedRun
 
-    def locate(self, getter: Any, tensor: Tensor) -> Any:
-        if id(tensor) in self.subject.names:
-            tensor = torch.empty(0, device=self.subject.device)
-        return getter(tensor)
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = replace(args, kwargs or {}, lambda t: self.runner.stand_ins.get(id(t), t))
+        return super().__torch_function__(func, types, args, kwargs)
+
+    def reach(self, parameter: Tensor, access: Callable[[], Any]) -> Any:
+        own = self.runner.stand_ins.get(id(parameter))
+        return super().reach(parameter, access if own is None else lambda: own.data)
 
     def bypassed(self) -> Any:
         return nullcontext()
-
-    def plain(self, func: Any, args: Any, kwargs: Any) -> Any:
-        names = self.subject.names
-        if args and id(args[0]) in names and is_change(func, kwargs):
-            return args[0]
-        if any(id(tensor) in names for tensor in tensors_in(args, kwargs)):
-            counts = getattr(func, "__name__", "") != "__get__" or func == DATA
-            args, kwargs = replace(args, kwargs, lambda t: self._stand_in(t, counts, func == DATA))
-        return func(*args, **kwargs)
 
     def fall_back(self, *args: Any, **kwargs: Any) -> Any:
         passes, reads = len(self.runner.trace.passes), len(self.runner.trace.eager_reads)
@@ -244,23 +222,6 @@ class _DryRecorder(Recorder):
     def before_function(self) -> None:
         self.runner.invented |= not self.paused
         super().before_function()
-
-    def _stand_in(self, tensor: Tensor, counts: bool, dense: bool) -> Tensor:
-        name = self.subject.names.get(id(tensor))
-        if name is None:
-            return tensor
-        if counts:
-            self.runner.trace.reads[name] = None
-            self.runner.trace.eager_reads.add(name)
-        with tracing.unintercepted():
-            options = {"dtype": tensor.dtype, "device": self.subject.device}
-            one = torch.full((), 0.01, requires_grad=tensor.requires_grad, **options)  # type: ignore
-            return one.expand(tensor.shape).clone() if dense else one.expand(tensor.shape)
-
-    def reach(self, parameter: Tensor, access: Callable[[], Any]) -> Any:
-        if id(parameter) not in self.subject.names:
-            return super().reach(parameter, access)
-        return super().reach(parameter, lambda: self._stand_in(parameter, True, True).detach())
 
     def plain_module(self, module: nn.Module, call: Any, args: Any, kwargs: Any) -> Any:
         self.runner.invented = True

@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import nbdist
 from nbdist import Plan, PlanError
 from nbdist.plan import Workers
-from nbdist.planner import Hardware, Study, rehearsal
+from nbdist.planner import Hardware, Study, tracer
 from tests.planner.zoo import MODELS, OPTIMIZERS, mlp
 
 X = (torch.ones(3, 6),)
@@ -112,7 +112,7 @@ def test_a_branch_on_values_is_followed_or_else_assumed(monkeypatch):
     found = nbdist.explain(Router(), None, X)
     assert set(found.traffic.by("tensor")) == {"yes.weight", "yes.bias"}
     assert "depends on its values" in found.notes[0]
-    monkeypatch.setattr(rehearsal, "LARGEST_REAL", 0)
+    monkeypatch.setattr(tracer, "LARGEST_REAL", 0)
     found = nbdist.explain(Router(), None, X)
     assert len(found.traffic.by("tensor")) == 6 and "too large to run" in found.notes[0]
 

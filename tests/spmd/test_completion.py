@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import types
 
 import pytest
 import torch
@@ -203,3 +204,22 @@ def test_sequence_parallel_pins_need_no_all_reduce_of_activations():
         if "reduce" in one.op and one.label.kind == "activation"
     ]
     assert sums == [("reduce_scatter", "forward"), ("reduce_scatter", "backward")]
+
+
+def test_the_dry_run_follows_parameters_that_are_held_outside_the_modules():
+    class Indirect(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.Linear(4, 6), nn.Linear(6, 2)
+            self.second.weight.gain = 2.0
+            self.box = types.SimpleNamespace(layer=self.first)
+
+        def forward(self, x):
+            with torch.no_grad():
+                self.box.layer.bias.add_(1)
+            return self.second(self.box.layer(x)) * self.second.weight.gain
+
+    model = Indirect()
+    before = model.first.bias.clone()
+    assert specs(complete(model, {"first.weight": ROWS}))["second.weight"] == COLUMNS
+    assert torch.equal(model.first.bias, before)

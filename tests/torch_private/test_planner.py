@@ -1,9 +1,8 @@
-"""The private APIs behind a rehearsal still behave as it expects."""
+"""The private APIs behind a fake-tensor run still behave as it expects."""
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
 
 from nbdist._torch import planner
 
@@ -47,12 +46,3 @@ def test_attention_on_the_cpu_has_flops():
     with planner.Tally() as tally:
         F.scaled_dot_product_attention(q, q, q)
     assert tally.flops == 2 * 2 * (2 * 8 * 8 * 4)
-
-
-def test_hooks_can_be_dropped():
-    module, calls = nn.Identity(), []
-    module.register_forward_pre_hook(lambda *args: calls.append(args))
-    module.register_forward_hook(lambda *args: calls.append(args))
-    planner.keep_hooks(module, lambda hook: False)
-    module(torch.ones(1))
-    assert not calls

@@ -1,5 +1,7 @@
 """The private PyTorch APIs behind recording still do what nbdist needs."""
 
+import traceback
+
 import pytest
 import torch
 from torch import nn
@@ -8,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from nbdist._torch import tracing
 
 
-def test_a_hollow_tensor_refuses_reads_and_can_become_a_real_one():
+def test_a_storageless_tensor_refuses_reads_and_can_become_a_real_one():
     hollow = tracing.without_storage(
         tracing.Storageless, (2,), (1,), torch.float32, torch.device("cpu")
     )
@@ -22,7 +24,7 @@ def test_a_hollow_tensor_refuses_reads_and_can_become_a_real_one():
 
 
 def test_fake_tensors_follow_autocast_and_views():
-    with tracing.rehearsing(fake=True), torch.autocast("cpu", torch.bfloat16):
+    with tracing.probing(fake=True), torch.autocast("cpu", torch.bfloat16):
         x = torch.empty(1 << 20, 1 << 20)
         assert (x @ x).dtype == torch.bfloat16
         assert tracing.shares_memory(x, x.t())
@@ -43,17 +45,24 @@ def test_versions_bases_and_hooks():
     assert tracing.has_gradient_hooks(x)
 
 
-def test_calls_of_modules_are_wrapped_and_understudies_have_no_hooks():
+def test_calls_of_modules_are_wrapped_and_hooks_can_be_dropped():
     model = nn.Sequential(nn.Identity(), nn.BatchNorm1d(1))
     model[0].register_forward_hook(lambda module, args, out: out + 1)
     with tracing.wrapping({model[0]: lambda call, x: call(x) * 10}):
         assert (model[0](1), tracing.call_module(model[0], 1)) == (20, 2)
-    twin = tracing.understudy(model, torch.clone)
-    assert (model[0](1), twin[0](1)) == (2, 1)
-    assert tracing.has_forward_hooks(model)
-    assert not tracing.has_forward_hooks(twin)
-    assert twin[1].weight is model[1].weight
-    assert twin[1].running_mean is not model[1].running_mean
+    assert tracing.has_forward_hooks(model) and model[0](1) == 2
+    tracing.keep_hooks(model[0], lambda hook: False)
+    assert not tracing.has_forward_hooks(model) and model[0](1) == 1
+
+
+def test_a_transform_shows_in_the_stack():
+    def look(x):
+        seen.append(tracing.in_transform(frame for frame, _ in traceback.walk_stack(None)))
+        return x
+
+    seen = []
+    torch.vmap(look)(look(torch.ones(1)))
+    assert seen == [False, True]
 
 
 def test_a_mode_can_be_left():

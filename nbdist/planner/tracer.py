@@ -1,56 +1,46 @@
-"""Run one forward and backward on a copy of the model, and note what it asks of its parameters.
+"""A dry run on fake tensors, which notes what a step computes and asks of its parameters.
 
 The example is real, so masks and ids are too. The parameters have shapes and no values, and so has
 all that is computed from them. Only a model that branches on such values is run with real ones.
 """
 
 import contextlib
-import copy
 import itertools
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, wraps
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nbdist._torch import autograd
+from nbdist._torch import autograd, tracing
 from nbdist._torch import planner as private
 from nbdist.plan import ParamInfo, PlanError
-from nbdist.planner import copies
 from nbdist.planner.trace import Call, Event, Lookup, Trace, Work
 from nbdist.ps.tables import DynamicEmbedding
 from nbdist.sharding import parameter
-
-Loss = Callable[[Any], Tensor]
+from nbdist.spmd import Example
+from nbdist.spmd.dry_run import DryRun, Loss, StandIn, roots_of
 
 LARGEST_REAL = 1 << 30
 """The most parameter bytes that are ever allocated, for a model that needs values."""
 
 
-class Inputs(NamedTuple):
-    """One trainer's arguments to the model, and the type that autocast was set to."""
-
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    autocast: torch.dtype | None
-
-
-def rehearse(
+def trace_step(
     model: nn.Module,
     params: Sequence[ParamInfo],
-    inputs: Inputs,
+    example: Example,
     loss: Loss | None,
     values: Mapping[str, Tensor],
 ) -> Trace:
     """``model`` is a skeleton, and ``values`` are the original's where those can be read."""
     try:
         with private.fakes() as fake:
-            return _Rehearsal(model, params, lambda name, like: fake(like)).run(inputs, loss)
+            return _FakeTensorRun(model, params, lambda name, like: fake(like)).run(example, loss)
     except Exception as error:
         failure = error
     needs_values = isinstance(failure, private.NEEDS_VALUES)
@@ -65,7 +55,7 @@ def rehearse(
         return made.normal_(0, 0.02) if name and made.is_floating_point() else made
 
     try:
-        trace = _Rehearsal(model, params, real).run(inputs, loss)
+        trace = _FakeTensorRun(model, params, real).run(example, loss)
     except _Foreign:
         return Trace.assumed(params, "The model uses parameters from outside its modules")
     except Exception as error:
@@ -86,131 +76,76 @@ def _brief(error: Exception) -> str:
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0].rstrip('.')}"
 
 
-class _Watched(nn.Parameter):
-    """Reports its reads at the points where a job's intercepted parameter would gather."""
-
-    rehearsal: "_Rehearsal"
-    title: str
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if parameter.is_metadata(func):
-            with autograd.unintercepted():
-                return func(*args, **kwargs)
-        if func in (F.embedding, F.embedding_bag) and isinstance(args[1], _Watched):
-            args[1].rehearsal.note_lookup(args[1], args[0], kwargs)
-        return parameter.call_with(func, args, kwargs, _Watched, lambda p: p.rehearsal.read(p))
-
-
-class _Use(torch.autograd.Function):
-    """``value``, whose gradient marks the parameter ``name`` as trained."""
-
-    @staticmethod
-    def forward(ctx: Any, leaf: Tensor, value: Tensor, name: str, trained: set[str]) -> Tensor:
-        ctx.parameter, ctx.trained = name, trained
-        ctx.set_materialize_grads(False)
-        return value.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[None, ...]:
-        if grad is not None:
-            ctx.trained.add(ctx.parameter)
-        return None, None, None, None
-
-
-class _Rehearsal:
+class _FakeTensorRun(DryRun):
     def __init__(
         self,
         model: nn.Module,
         params: Sequence[ParamInfo],
         make: Callable[[str | None, Tensor], Tensor],
     ) -> None:
-        self._make = make
+        super().__init__(model, torch.device("cpu"), make)
         self._infos = {info.name: info for info in params}
-        self._names = {id(param): name for name, param in model.named_parameters()}
-        self._values: dict[str, Tensor] = {}
-        self._owners: dict[int, str] = {}
+        self._owners = {private.storage_id(value): name for name, value in self.values.items()}
         self._held: frozenset[str] = frozenset()
         self._tickets = itertools.count()
         self._events: list[Event] = []
-        self._trained: set[str] = set()
         self._lookups: dict[str, list[Lookup]] = defaultdict(list)
         self._calls: dict[str, list[Call]] = defaultdict(list)
-        with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-            self._model = copies.twin(model, self._convert)
-        for name, module in self._model.named_modules():
+        for name, param in self.model.named_parameters():
+            if param.requires_grad:  # a custom Function is given the parameter itself
+                param.register_post_accumulate_grad_hook(partial(self._arrived, name))
+        for name, module in self.model.named_modules():
             if isinstance(module, DynamicEmbedding):
                 table = f"{name}.weight".lstrip(".")
                 vars(module)["_lookup"] = partial(self._look_up, table, module)
             if not isinstance(module, torch.jit.ScriptModule):
                 vars(module)["forward"] = self._noting(name, module.forward)
 
-    def run(self, inputs: Inputs, loss: Loss | None) -> Trace:
+    def run(self, example: Example, loss: Loss | None) -> Trace:
         hooks = torch.autograd.graph.saved_tensors_hooks(self._pack, lambda unpack: unpack())
         elsewhere = torch.get_default_device().type != "cpu"
         with (
-            torch.random.fork_rng(devices=[]),
-            torch.inference_mode(False),
-            torch.enable_grad(),
-            torch.device("cpu") if elsewhere else contextlib.nullcontext(),
-            torch.compiler.set_stance("force_eager"),
+            self.device if elsewhere else contextlib.nullcontext(),
             warnings.catch_warnings(action="ignore"),
+            self.step(example) as (args, kwargs),
+            private.Tally() as tally,
         ):
-            args, kwargs = private.tree_map(_fresh, (inputs.args, inputs.kwargs))
-            with private.Tally() as tally:
-                with hooks, torch.autocast("cpu", inputs.autocast, inputs.autocast is not None):
-                    output = self._model(*args, **kwargs)
-                roots = _roots(output if loss is None else loss(output))
-                del output
-                _refuse_foreign(roots, set(map(id, self._model.parameters())))
-                torch.autograd.backward(roots, [torch.ones_like(root) for root in roots])
+            with hooks, self.autocast(example):
+                output = self.model(*args, **kwargs)
+            roots = roots_of(output if loss is None else loss(output))
+            del output
+            _refuse_foreign(roots, set(map(id, self.model.parameters())))
+            torch.autograd.backward(roots, [torch.ones_like(root) for root in roots])
         work = Work(tally.ops, tally.flops, tally.half_flops, tally.touched)
-        found = tuple(self._events), frozenset(self._trained), dict(self._lookups)
+        found = tuple(self._events), frozenset(self.trained), dict(self._lookups)
         return Trace(*found, dict(self._calls), work, tally.peak)
 
-    def read(self, param: _Watched) -> Tensor:
-        name = param.title
-        self._note("read", name)
-        self._held |= {name}
-        with autograd.unintercepted():
-            if param.requires_grad and torch.is_grad_enabled():
-                return _Use.apply(param, self._values[name], name, self._trained)
-        return self._values[name].detach()
+    def call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if func in (F.embedding, F.embedding_bag) and isinstance(args[1], StandIn):
+            info = self._infos[args[1]._nbdist_name]
+            whole = kwargs.get("max_norm") is not None or kwargs.get("scale_grad_by_freq")
+            if info.kind == "sparse" and not whole:
+                found = _ids(args[0], distinct=True, rows=info.rows)
+                self._lookups[info.name].append(Lookup(found, info.nbytes // max(info.rows, 1)))
+        return super().call(func, args, kwargs)
 
-    def note_lookup(self, weight: _Watched, ids: Tensor, options: dict[str, Any]) -> None:
-        info = self._infos[weight.title]
-        whole = options.get("max_norm") is not None or options.get("scale_grad_by_freq")
-        if info.kind == "sparse" and not whole:
-            found = _ids(ids, distinct=True, rows=info.rows)
-            self._lookups[info.name].append(Lookup(found, info.nbytes // max(info.rows, 1)))
-
-    def _convert(self, tensor: Tensor) -> Tensor:
-        name = self._names.get(id(tensor))
-        if name is None or name not in self._infos:
-            return self._make(None, tensor) if tensor.is_meta else tensor.detach().clone()
-        value = self._values[name] = self._make(name, tensor)
-        self._owners[private.storage_id(value)] = name
-        empty = torch.empty(0, dtype=tensor.dtype, device="cpu")
-        param = nn.Parameter(parameter.placeholder(empty, tensor.shape), tensor.requires_grad)
-        if param.requires_grad:  # a custom Function is given the parameter itself
-            param.register_post_accumulate_grad_hook(partial(self._arrived, name))
-        vars(param).update(rehearsal=self, title=name)
-        param.__class__ = _Watched
-        return param
+    def read(self, stand_in: Any) -> Tensor:
+        self._note("read", stand_in._nbdist_name)
+        self._held |= {stand_in._nbdist_name}
+        return super().read(stand_in)
 
     def _arrived(self, name: str, param: Tensor) -> None:
         if parameter.take_grad(param) is not None:
-            self._trained.add(name)
+            self.trained.add(name)
 
     def _note(self, what: Any, name: str, ticket: int = 0) -> None:
-        self._held = frozenset(n for n in self._held if autograd.is_aliased(self._values[n]))
+        self._held = frozenset(n for n in self._held if autograd.is_aliased(self.values[n]))
         phase = "backward" if autograd.in_backward() else "forward"
         self._events.append(Event(what, name, phase, self._held, ticket))
 
     def _pack(self, tensor: Tensor) -> Callable[[], Tensor]:
         """Mirrors `nbdist.sharding.saved`: a parameter, a view or a cast of one is not kept."""
-        if isinstance(tensor, _Watched):
+        if isinstance(tensor, StandIn):
             return tensor.detach
         name = self._owners.get(private.storage_id(tensor))
         node = autograd.base(tensor).grad_fn
@@ -224,7 +159,7 @@ class _Rehearsal:
 
         def unpack() -> Tensor:
             self._note("unpack", name, ticket)
-            return self._values[name].to(dtype).as_strided(*view)
+            return self.values[name].to(dtype).as_strided(*view)
 
         return unpack
 
@@ -237,10 +172,8 @@ class _Rehearsal:
         row_bytes = table.dim * weight.itemsize
         self._lookups[name].append(Lookup(keys, row_bytes, 16 if counted else 8, table.unique))
         shape = (*(ids.shape if spread else [ids.numel()]), table.dim)
-        rows = self._make(None, torch.empty(shape, dtype=weight.dtype, device="meta"))
-        if weight.requires_grad and torch.is_grad_enabled():
-            rows = _Use.apply(torch.empty(0, requires_grad=True), rows, name, self._trained)
-        return rows, torch.arange(ids.numel())
+        rows = self.make(None, torch.empty(shape, dtype=weight.dtype, device="meta"))
+        return self.attach(weight, rows, name), torch.arange(ids.numel())
 
     def _noting(self, name: str, forward: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(forward)
@@ -253,7 +186,7 @@ class _Rehearsal:
 
     def _note_call(self, name: str, args: Any, kwargs: Any, output: Any) -> None:
         ends = [
-            {id(t): t for t in private.tree_leaves(end) if isinstance(t, Tensor)}.values()
+            {id(t): t for t in tracing.tree_leaves(end) if isinstance(t, Tensor)}.values()
             for end in ((args, kwargs), output)
         ]
         sizes = [sum(t.numel() * t.itemsize for t in end) for end in ends]
@@ -268,28 +201,6 @@ def _ids(ids: Tensor, distinct: bool, rows: int | None = None) -> tuple[int, ...
         return tuple(i * (rows or count) // count for i in range(count))
     flat = ids.flatten().tolist()
     return tuple(sorted(set(flat)) if distinct else flat)
-
-
-def _fresh(value: Any) -> Any:
-    if not isinstance(value, Tensor):
-        with contextlib.suppress(Exception):  # the model may change it, as it does a cache
-            return copy.deepcopy(value)
-        return value
-    if value.is_meta:
-        made = torch.ones(value.shape, dtype=value.dtype, device="cpu")
-    else:
-        made = value.detach().to("cpu", copy=True)
-    return made.requires_grad_(value.requires_grad)
-
-
-def _roots(output: Any) -> list[Tensor]:
-    """Where backward starts: the output's ``loss`` if it has one, else all of it."""
-    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-    found = private.tree_leaves(output if loss is None else loss)
-    for leaf in found:  # it grows: a dataclass or a distribution holds its tensors as attributes
-        if not isinstance(leaf, Tensor | nn.Module) and len(found) < 10_000:
-            found += private.tree_leaves(getattr(leaf, "__dict__", {}))
-    return [leaf for leaf in found if isinstance(leaf, Tensor) and leaf.grad_fn is not None]
 
 
 def _refuse_foreign(roots: Sequence[Tensor], own: set[int]) -> None:
