@@ -13,7 +13,7 @@ import torch.utils.checkpoint as checkpointing
 from torch.autograd.function import FunctionMeta, _SingleLevelFunction
 
 
-class Listener(Protocol):
+class CallListener(Protocol):
     """Takes over custom autograd Functions, script functions and checkpoints."""
 
     def function(self, cls: type, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
@@ -59,7 +59,7 @@ def reaching(parameter: torch.Tensor, access: Callable[[], Any]) -> Any:
 
 
 @contextmanager
-def listening(new: Listener) -> Iterator[None]:
+def listening(new: CallListener) -> Iterator[None]:
     """Hand this thread's custom autograd Functions, script functions and checkpoints to ``new``."""
     global _patches
     with _patch_lock:

@@ -6,9 +6,9 @@ from nbdist.spmd.checks import LayoutError
 from nbdist.spmd.completion import Completion, OpLayout, TensorLayout, complete
 from nbdist.spmd.example import Example, abstract
 from nbdist.spmd.executor import Executor, FallbackWarning
+from nbdist.spmd.recorded_model import eager
 from nbdist.spmd.recorder import Fallback
 from nbdist.spmd.rules import Operand, Rule, Shard, rule
-from nbdist.spmd.subject import eager
 from nbdist.spmd.trace import Tracer
 from nbdist.spmd.transfers import Collective
 

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from nbdist.spmd.steps import Compute, Fetch, Form, Step
+from nbdist.spmd.instructions import Compute, Fetch, Form, Instruction
 from nbdist.spmd.transfers import group
 
 
@@ -14,7 +14,7 @@ class LayoutError(RuntimeError):
     """A tensor is not as its layout says. A wrong op rule is the usual cause."""
 
 
-def check_shapes(step: Step, results: Sequence[Tensor]) -> None:
+def check_shapes(step: Instruction, results: Sequence[Tensor]) -> None:
     """It costs little, and is made on the first run of every program."""
     if isinstance(step, Fetch) and results[0].shape != step.shape:
         raise LayoutError(
@@ -30,7 +30,7 @@ def check_shapes(step: Step, results: Sequence[Tensor]) -> None:
                 )
 
 
-def check_replicas(step: Step, results: Sequence[Tensor]) -> None:
+def check_replicas(step: Instruction, results: Sequence[Tensor]) -> None:
     """Also compare each result, and later its gradient, among the trainers that replicate it."""
     check_shapes(step, results)
     if isinstance(step, Compute) and not step.deferred:

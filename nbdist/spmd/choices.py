@@ -7,9 +7,9 @@ from typing import NamedTuple
 from nbdist.plan import Layout, Mesh, Split
 from nbdist.spmd.cuts import Cuts, canonical, cut_label, fits, layout_for
 from nbdist.spmd.graph import Op
+from nbdist.spmd.instructions import STACKED, Form
 from nbdist.spmd.rules.language import Dim, Signature
 from nbdist.spmd.rules.shapes import pin
-from nbdist.spmd.steps import STACKED, Form
 
 
 class Need(NamedTuple):

@@ -14,16 +14,16 @@ from nbdist.plan import Layout, Mesh, Resolved, Served, Split
 from nbdist.plan.errors import literal, suggest
 from nbdist.spmd.choices import Need
 from nbdist.spmd.cuts import model_mesh
-from nbdist.spmd.edges import Turns
 from nbdist.spmd.example import Example
 from nbdist.spmd.graph import Graph, Meta
+from nbdist.spmd.instructions import Form
 from nbdist.spmd.partition import Placed, Program
 from nbdist.spmd.propagate import Propagation
+from nbdist.spmd.recorded_model import edge_pins
 from nbdist.spmd.recorder import Fallback
-from nbdist.spmd.steps import Form
-from nbdist.spmd.subject import edge_pins
-from nbdist.spmd.trace import Trace, Tracer
-from nbdist.spmd.transfers import Collective, Place
+from nbdist.spmd.rounds import ProgramSet
+from nbdist.spmd.trace import GraphTrace, Tracer
+from nbdist.spmd.transfers import Collective, MeshPosition
 
 
 class TensorLayout(NamedTuple):
@@ -57,9 +57,11 @@ class OpLayout:
     note: str = ""
 
 
-def place_of(mesh: Mesh, rank: int) -> Place:
+def place_of(mesh: Mesh, rank: int) -> MeshPosition:
     inner = model_mesh(mesh)
-    return Place(inner, mesh.peers(rank, tuple(inner.sizes)), mesh.index(rank, tuple(inner.sizes)))
+    return MeshPosition(
+        inner, mesh.peers(rank, tuple(inner.sizes)), mesh.index(rank, tuple(inner.sizes))
+    )
 
 
 @dataclass(eq=False)
@@ -71,7 +73,7 @@ class Completion:
     _parameters: dict[str, Meta]
     _aliases: dict[str, str]
     _reasons: dict[str, str]
-    _trace: Trace
+    _trace: GraphTrace
     _programs: dict[tuple[Graph, int], Program] = field(default_factory=dict)
 
     @cached_property
@@ -139,7 +141,7 @@ class Completion:
         for graph, outputs, _ in self._trace.passes:
             program = self._program(graph, place.position)
             if outputs is None:
-                found += [Turns(program.place, (program,)).pooling] * bool(graph.inputs)
+                found += [ProgramSet(program.place, (program,)).pooling] * bool(graph.inputs)
                 found += program.forward_collectives()
             else:
                 found += program.backward_collectives(outputs)
@@ -176,7 +178,7 @@ class Completion:
         if (graph, position) not in self._programs:
             mesh = model_mesh(self.mesh)
             everyone = tuple(range(mesh.size))
-            place = Place(mesh, everyone, position)
+            place = MeshPosition(mesh, everyone, position)
             self._programs[graph, position] = Program(graph, self.layouts, place, everyone)
         return self._programs[graph, position]
 
@@ -297,7 +299,7 @@ def complete(
 
 
 def _reason(
-    name: str, layout: Layout, resolved: Resolved, propagation: Propagation, trace: Trace
+    name: str, layout: Layout, resolved: Resolved, propagation: Propagation, trace: GraphTrace
 ) -> str:
     details = "".join(
         f" Dim {dim} is cut"

@@ -17,7 +17,7 @@ _KEPT_BYTES = 1 << 20
 
 
 @dataclass(frozen=True, eq=False)
-class Sketch:
+class ExampleTensor:
     """An example tensor. Small ones keep their values, which may decide branches."""
 
     shape: tuple[int, ...]
@@ -27,7 +27,7 @@ class Sketch:
     values: Tensor | None
 
     @classmethod
-    def of(cls, tensor: Tensor, keep: float) -> "Sketch":
+    def of(cls, tensor: Tensor, keep: float) -> "ExampleTensor":
         kept = tensor.nbytes <= keep and not tensor.is_meta
         values = tensor.detach().to("cpu", copy=True) if kept else None
         return cls(tuple(tensor.shape), tensor.dtype, tensor.requires_grad, tensor.is_cpu, values)
@@ -44,11 +44,11 @@ class PickledArgument:
     """Any other object, such as a cache. A trace gets a copy, which it is free to change."""
 
     data: bytes
-    sketches: list[Sketch]
+    sketches: list[ExampleTensor]
 
     @classmethod
-    def of(cls, value: Any, sketch: Callable[[Tensor], Sketch]) -> "PickledArgument":
-        sketches: list[Sketch] = []
+    def of(cls, value: Any, sketch: Callable[[Tensor], ExampleTensor]) -> "PickledArgument":
+        sketches: list[ExampleTensor] = []
 
         class Pickler(cloudpickle.Pickler):
             def persistent_id(self, item: Any) -> int | None:
@@ -82,11 +82,11 @@ class Example:
         """Arguments of the same shapes, with made-up values in the large tensors."""
 
         @cache  # a tensor that was passed twice stays one tensor
-        def made(part: Sketch | PickledArgument) -> Any:
+        def made(part: ExampleTensor | PickledArgument) -> Any:
             return part.build(torch.device(device))
 
         def build(leaf: Any) -> Any:
-            return made(leaf) if isinstance(leaf, Sketch | PickledArgument) else leaf
+            return made(leaf) if isinstance(leaf, ExampleTensor | PickledArgument) else leaf
 
         return tracing.tree_map(build, (self.args, self.kwargs))  # type: ignore[no-any-return]
 
@@ -100,12 +100,12 @@ def abstract(
     """
     casts, sketches = [], {}
 
-    def sketch(tensor: Tensor) -> Sketch:
+    def sketch(tensor: Tensor) -> ExampleTensor:
         kind = tensor.device.type
         if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
             casts.append(torch.get_autocast_dtype(kind))
         if id(tensor) not in sketches:
-            sketches[id(tensor)] = Sketch.of(tensor, keep)
+            sketches[id(tensor)] = ExampleTensor.of(tensor, keep)
         return sketches[id(tensor)]
 
     def reduce(leaf: Any) -> Any:

@@ -18,15 +18,24 @@ from nbdist._torch import tracing
 from nbdist.plan import Resolved
 from nbdist.spmd import checks
 from nbdist.spmd.completion import Completion, place_of
-from nbdist.spmd.edges import OUT_OF_STEP, Enter, Leave, Round, Share, Tie, Turns, by_program
 from nbdist.spmd.graph import Graph
 from nbdist.spmd.partition import Program
+from nbdist.spmd.recorded_model import RecordedModel, edge_pins
 from nbdist.spmd.recorder import Fallback, Recorder
-from nbdist.spmd.subject import Subject, edge_pins
+from nbdist.spmd.rounds import (
+    OUT_OF_STEP,
+    GatherInputs,
+    JoinToken,
+    ProgramSet,
+    Round,
+    ScatterOutputs,
+    Share,
+    by_program,
+)
 from nbdist.spmd.trace import device_of
 from nbdist.spmd.transfers import group
 
-_HEADER = struct.Struct("<c12sQQ")  # "F", the graph's digest, a seed, a count; then the meeting
+_HEADER = struct.Struct("<c12sQQ")  # "F", the graph's digest, a seed, a count; then the barrier
 _NO_GRAPH = bytes(12)
 _KEPT_PROGRAMS = 128
 
@@ -69,22 +78,22 @@ class Executor:
             if fallback.module in completion.opaque:
                 self.report(fallback)
         self._model, self._plan = model, (edge_pins(resolved), eager, completion.split)
-        self._subject: Subject | None = None
-        self._turns: dict[tuple[bytes, ...], Turns] = {}
+        self._recorded: RecordedModel | None = None
+        self._sets: dict[tuple[bytes, ...], ProgramSet] = {}
         self._programs: dict[tuple[bytes, tuple[int, ...]], Program] = {}
         self._checked: weakref.WeakSet[Program] = weakref.WeakSet()
         text = repr(sorted(self.layouts.items()))
         self.salt = hashlib.blake2b(text.encode(), digest_size=4).digest()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._subject is None:  # by now a model that was built on meta has its device
-            self._subject = Subject(self._model, device_of(self._model), *self._plan)
-        return self.record(self._subject.forward, *args, **kwargs)
+        if self._recorded is None:  # by now a model that was built on meta has its device
+            self._recorded = RecordedModel(self._model, device_of(self._model), *self._plan)
+        return self.record(self._recorded.forward, *args, **kwargs)
 
     def record(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        assert self._subject is not None
-        forward = _Forward(self, self._subject.device)
-        return forward.tie(Recorder(self._subject, forward).call(function, *args, **kwargs))
+        assert self._recorded is not None
+        forward = _ForwardPass(self, self._recorded.device)
+        return forward.tie(Recorder(self._recorded, forward).call(function, *args, **kwargs))
 
     def report(self, fallback: Fallback) -> None:
         if fallback not in self.fallbacks:
@@ -93,21 +102,21 @@ class Executor:
 
     def close(self) -> None:
         """Drop the programs."""
-        self._turns.clear()
+        self._sets.clear()
         self._programs.clear()
 
-    def turns(self, digests: tuple[bytes, ...], own: Graph, device: torch.device) -> Turns:
+    def programs(self, digests: tuple[bytes, ...], own: Graph, device: torch.device) -> ProgramSet:
         """The programs for the trainers' graphs. Those that differ are exchanged."""
         graphs: dict[bytes, Any] = {own.digest: own}
         if len(set(digests)) > 1:
             sent = group(self.place.ranks).share(own.pickled, "comparing forward passes")
             graphs = dict(zip(digests, sent, strict=True)) | graphs
-        if digests not in self._turns:
+        if digests not in self._sets:
             distinct = [digest for digest in dict.fromkeys(digests) if digest != _NO_GRAPH]
             owners = [tuple(i for i, one in enumerate(digests) if one == d) for d in distinct]
             programs = map(partial(self._program, graphs, device), distinct, owners)
-            _remember(self._turns, digests, Turns(self.place, tuple(programs)))
-        return self._turns[digests]
+            _remember(self._sets, digests, ProgramSet(self.place, tuple(programs)))
+        return self._sets[digests]
 
     def _program(
         self, graphs: dict[bytes, Any], device: torch.device, digest: bytes, owners: tuple[int, ...]
@@ -159,7 +168,7 @@ def _seeding(device: torch.device, seed: int, needed: bool) -> Iterator[Callable
         generator.set_state(state)
 
 
-class _Forward:
+class _ForwardPass:
     """The `Runner` of one forward pass.
 
     In each round the trainers compare graphs, and all of them run every distinct one. A trainer
@@ -173,27 +182,27 @@ class _Forward:
         self._round: Round | None = None
         self._diverged = False
 
-    def run(self, graph: Graph, inputs: Mapping[int, Tensor], meeting: str | None) -> list[Tensor]:
-        if not graph.outputs and meeting is None:
+    def run(self, graph: Graph, inputs: Mapping[int, Tensor], barrier: str | None) -> list[Tensor]:
+        if not graph.outputs and barrier is None:
             return []
-        outputs, meetings = self._play(graph, inputs, meeting)
+        outputs, barriers = self._play(graph, inputs, barrier)
         own = self._round
-        while meeting is not None and "" in meetings:
-            _, meetings = self._play(Graph((), (), ()), {}, meeting)
-        if meeting is not None and len(meetings) > 1:
-            raise RuntimeError(OUT_OF_STEP.format(f"they are at {' and '.join(sorted(meetings))}"))
+        while barrier is not None and "" in barriers:
+            _, barriers = self._play(Graph((), (), ()), {}, barrier)
+        if barrier is not None and len(barriers) > 1:
+            raise RuntimeError(OUT_OF_STEP.format(f"they are at {' and '.join(sorted(barriers))}"))
         self._round = own
         return outputs
 
     def _play(
-        self, graph: Graph, inputs: Mapping[int, Tensor], meeting: str | None
+        self, graph: Graph, inputs: Mapping[int, Tensor], barrier: str | None
     ) -> tuple[list[Tensor], set[str]]:
         executor, ranks = self._executor, self._executor.place.ranks
         executor.rounds += 1
         seed = int(torch.randint(1 << 62, (), device="cpu")) if graph.random else 0
         digest = graph.digest if graph.outputs else _NO_GRAPH
         header = _HEADER.pack(b"F", digest, seed, executor.rounds) + executor.salt
-        messages = executor.share(ranks, header + (meeting or "").encode(), "the forward pass")
+        messages = executor.share(ranks, header + (barrier or "").encode(), "the forward pass")
         if not all(message.startswith(b"F") for message in messages):
             raise RuntimeError(OUT_OF_STEP.format("another is in a backward pass"))
         if any(message[_HEADER.size : len(header)] != executor.salt for message in messages):
@@ -202,33 +211,35 @@ class _Forward:
                 "and example."
             )
         _, digests, seeds, _ = zip(*map(_HEADER.unpack_from, messages), strict=True)
-        meetings = {message[len(header) :].decode() for message in messages}
+        barriers = {message[len(header) :].decode() for message in messages}
         if set(digests) == {_NO_GRAPH}:
-            return [], meetings
+            return [], barriers
 
-        turns = executor.turns(digests, graph, self._device)
-        outlines = {program.graph.outline for program in turns.programs}
+        programs = executor.programs(digests, graph, self._device)
+        outlines = {program.graph.outline for program in programs.all}
         self._diverged |= _NO_GRAPH in digests or len(outlines) > 1
         tag = b"B" + hashlib.blake2b(b"".join(messages), digest_size=8).digest()
-        with torch.set_grad_enabled(any(program.differentiable for program in turns.programs)):
+        with torch.set_grad_enabled(any(program.differentiable for program in programs.all)):
             own = [inputs[source.value] for source in graph.inputs]
-            pooled = Enter.apply(turns, self._anchor, *own) if any(turns.sizes) else ()
+            pooled = GatherInputs.apply(programs, self._anchor, *own) if any(programs.sizes) else ()
             results, seed = [], hash((seeds, ranks))
             for program, ours in zip(
-                turns.programs, by_program(turns, pooled, "inputs"), strict=True
+                programs.all, by_program(programs, pooled, "inputs"), strict=True
             ):
                 results += executor.run(program, ours, self._device, seed)
-            self._round = Round(turns, tag, executor.share)
-            *outputs, token = Leave.apply(self._round, self._token, *results)
+            self._round = Round(programs, tag, executor.share)
+            *outputs, token = ScatterOutputs.apply(self._round, self._token, *results)
         self._token = token if token.requires_grad else self._token
-        return outputs, meetings
+        return outputs, barriers
 
     def tie(self, result: Any) -> Any:
         """Make any loss reach every round, also those that only other trainers needed."""
         if not self._diverged or self._token is self._anchor:
             return result
         leaves = (leaf for leaf in tracing.tree_leaves(result) if isinstance(leaf, Tensor))
-        tied = {id(leaf): Tie.apply(leaf, self._token) for leaf in leaves if leaf.requires_grad}
+        tied = {
+            id(leaf): JoinToken.apply(leaf, self._token) for leaf in leaves if leaf.requires_grad
+        }
         for tensor in tied.values() if len(tied) > 1 else ():  # one may come from another
             self.watch(tensor, "An output")
         return tracing.tree_map(lambda leaf: tied.get(id(leaf), leaf), result)

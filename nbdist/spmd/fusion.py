@@ -1,4 +1,4 @@
-"""Turns an all-reduce whose result is only sliced into a reduce-scatter, which sends half.
+"""ProgramSet an all-reduce whose result is only sliced into a reduce-scatter, which sends half.
 
 That is the pattern of sequence parallelism: forward after a row-parallel layer, and backward after
 a column-parallel one.
@@ -7,17 +7,19 @@ a column-parallel one.
 from collections import defaultdict
 from collections.abc import Sequence
 
-from nbdist.spmd.steps import Compute, Rejoin, Reshard, Step, SumGradient
+from nbdist.spmd.instructions import Compute, Instruction, Rejoin, Reshard, SumGradient
 from nbdist.spmd.transfers import Scatter
 
 
-def fuse(steps: Sequence[Step], results: Sequence[int]) -> list[Step]:
-    readers: dict[int, list[Step | None]] = defaultdict(list, {slot: [None] for slot in results})
+def fuse(steps: Sequence[Instruction], results: Sequence[int]) -> list[Instruction]:
+    readers: dict[int, list[Instruction | None]] = defaultdict(
+        list, {slot: [None] for slot in results}
+    )
     for step in steps:
         for slot in step.reads:
             readers[slot].append(step)
 
-    def only_reader(step: Step) -> Step | None:
+    def only_reader(step: Instruction) -> Instruction | None:
         found = readers[step.writes[0]]
         return found[0] if len(found) == 1 else None
 

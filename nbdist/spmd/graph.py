@@ -254,7 +254,7 @@ def _signature(
         raise RuleError(f"The rule for {entry.name} does not fit its call: {error}.") from error
 
 
-class Node(NamedTuple):
+class GraphNode(NamedTuple):
     """One call. Its outputs are the values from ``first`` on."""
 
     op: Op
@@ -262,7 +262,7 @@ class Node(NamedTuple):
     first: int
 
 
-class Source(NamedTuple):
+class GraphSource(NamedTuple):
     """A value that no op of the graph computes: the parameter ``name``, or else an input."""
 
     value: int
@@ -274,8 +274,8 @@ class Source(NamedTuple):
 class Graph:
     """Ops on one trainer's rows. Values are numbered in the order in which they appeared."""
 
-    sources: tuple[Source, ...]
-    nodes: tuple[Node, ...]
+    sources: tuple[GraphSource, ...]
+    nodes: tuple[GraphNode, ...]
     outputs: tuple[int, ...]
 
     @cached_property
@@ -286,7 +286,7 @@ class Graph:
         return metas
 
     @cached_property
-    def live(self) -> tuple[Node, ...]:
+    def live(self) -> tuple[GraphNode, ...]:
         """The nodes that the outputs depend on."""
         needed, live = set(self.outputs), []
         for node in reversed(self.nodes):
@@ -306,13 +306,13 @@ class Graph:
         return frozenset(value for node in nodes for value in node.operands)
 
     @cached_property
-    def views(self) -> dict[int, Node]:
+    def views(self) -> dict[int, GraphNode]:
         """The node of each value that shares memory with that node's first operand."""
         nodes = (node for node in self.nodes if node.op.view)
         return {node.first + i: node for node in nodes for i in range(len(node.op.outputs))}
 
     @cached_property
-    def inputs(self) -> tuple[Source, ...]:
+    def inputs(self) -> tuple[GraphSource, ...]:
         return tuple(s for s in self.sources if s.name is None and s.value in self.used)
 
     @cached_property
@@ -363,7 +363,7 @@ class Graph:
         """Another trainer's graph, to be run on ``device``."""
         wires, sources, nodes, outputs = pickle.loads(data)
         ops = [_receive(device, *wire) for wire in wires]
-        return cls(sources, tuple(Node(ops[i], *rest) for i, *rest in nodes), outputs)
+        return cls(sources, tuple(GraphNode(ops[i], *rest) for i, *rest in nodes), outputs)
 
 
 def _receive(device: Any, key: str, arguments: Any, operands: Any, context: Context) -> Op:

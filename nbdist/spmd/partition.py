@@ -14,16 +14,25 @@ from nbdist.plan import Layout
 from nbdist.spmd.choices import Choice, Need, choose
 from nbdist.spmd.cuts import canonical
 from nbdist.spmd.fusion import fuse
-from nbdist.spmd.graph import Context, Graph, Node
-from nbdist.spmd.steps import STACKED, Compute, Fetch, Form, Rejoin, Reshard, Step, SumGradient
-from nbdist.spmd.transfers import Collective, Holding, Place, Transfer
+from nbdist.spmd.graph import Context, Graph, GraphNode
+from nbdist.spmd.instructions import (
+    STACKED,
+    Compute,
+    Fetch,
+    Form,
+    Instruction,
+    Rejoin,
+    Reshard,
+    SumGradient,
+)
+from nbdist.spmd.transfers import Collective, MeshPosition, Ownership, Transfer
 from nbdist.traffic import Label
 
 
 class Placed(NamedTuple):
     """A node, how it is divided, and the forms in which its operands arrive."""
 
-    node: Node
+    node: GraphNode
     choice: Choice
     arriving: tuple[Form, ...]
     step: Compute
@@ -37,10 +46,14 @@ class Program:
     """
 
     def __init__(
-        self, graph: Graph, layouts: Mapping[str, Layout], place: Place, owners: tuple[int, ...]
+        self,
+        graph: Graph,
+        layouts: Mapping[str, Layout],
+        place: MeshPosition,
+        owners: tuple[int, ...],
     ) -> None:
         self.graph, self.place, self.owners = graph, place, owners
-        self.steps: list[Step] = []
+        self.steps: list[Instruction] = []
         self.placed: list[Placed] = []
         self.forms: dict[int, Form] = {}
         self._slots = len(graph.metas)
@@ -56,7 +69,7 @@ class Program:
         self.exits = [self._exit(value) for value in graph.outputs]
         self.differentiable = any(node.op.differentiable for node in graph.live)
 
-    def _emit(self, step: Step, slot: int, key: Any) -> int:
+    def _emit(self, step: Instruction, slot: int, key: Any) -> int:
         """Add a step that converts ``slot``, unless an earlier op has needed the same."""
         if (slot, key) not in self._made:
             step.reads, step.writes = (slot,), (self._slots,)
@@ -65,7 +78,7 @@ class Program:
             self.steps.append(step)
         return self._made[slot, key]
 
-    def _lower(self, node: Node, layouts: Mapping[str, Layout]) -> None:
+    def _lower(self, node: GraphNode, layouts: Mapping[str, Layout]) -> None:
         for value in node.operands:
             if value not in self.forms:
                 self._fetch(value, layouts)
@@ -98,7 +111,7 @@ class Program:
             if join is not None:
                 slot, join = self._rejoin(slot, join, STACKED), STACKED
             shape = meta.shape if join is None else (len(self.owners), *meta.shape)
-            ends = Holding(layout), Holding(need.form.layout)
+            ends = Ownership(layout), Ownership(need.form.layout)
             transfer = Transfer(self.place, shape, meta.dtype, *ends, self.graph.names[value], kind)
             slot = self._emit(Reshard(transfer), slot, need.form.layout)
         if need.shared:
@@ -117,10 +130,10 @@ class Program:
 
     def _exit(self, value: int) -> Transfer:
         meta, (layout, join) = self.graph.metas[value], self.forms[value]
-        home = Holding(Layout.replicated(len(meta.shape)), self.owners)
+        home = Ownership(Layout.replicated(len(meta.shape)), self.owners)
         shape, name = (len(self.owners), *meta.shape), self.graph.names[value]
         kind = "parameter" if join is None else "activation"
-        return Transfer(self.place, shape, meta.dtype, Holding(layout), home, name, kind)
+        return Transfer(self.place, shape, meta.dtype, Ownership(layout), home, name, kind)
 
     def forward_collectives(self) -> list[Collective]:
         found = [one for step in self.steps for one in step.collectives(False)]
@@ -166,7 +179,7 @@ class Program:
         tile: Callable[[str], Tensor],
         device: torch.device,
         reseed: Callable[[int, int], None],
-        inspect: Callable[[Step, Sequence[Tensor]], None] | None,
+        inspect: Callable[[Instruction, Sequence[Tensor]], None] | None,
     ) -> list[Tensor]:
         slots: list[Any] = [None] * self._slots
         for source, tensor in zip(self.graph.inputs, inputs, strict=True):

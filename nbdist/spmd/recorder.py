@@ -19,11 +19,11 @@ from torch.utils.checkpoint import CheckpointFunction, set_checkpoint_early_stop
 
 from nbdist._torch import listening, tracing
 from nbdist.spmd.graph import Frozen, Graph, Unrecordable, describe, freeze
+from nbdist.spmd.recorded_model import RecordedModel
 from nbdist.spmd.rules.layers import tracked_batch_norm
 from nbdist.spmd.rules.registry import REWRITES, RULES, Entry, functions
 from nbdist.spmd.rules.shapes import whole
-from nbdist.spmd.subject import Subject
-from nbdist.spmd.tape import Pending, Tape
+from nbdist.spmd.tape import DeferredTensor, Tape
 
 END_OF_FORWARD = "the end of the forward pass"
 _ATTRIBUTES = """
@@ -62,8 +62,8 @@ class Fallback:
 class Runner(Protocol):
     """What a recorder hands its graphs to."""
 
-    def run(self, graph: Graph, inputs: Mapping[int, Tensor], meeting: str | None) -> list[Tensor]:
-        """Compute the outputs. With a ``meeting``, go on until all trainers have come to it."""
+    def run(self, graph: Graph, inputs: Mapping[int, Tensor], barrier: str | None) -> list[Tensor]:
+        """Compute the outputs. With a ``barrier``, go on until all trainers have come to it."""
 
     def watch(self, tensor: Tensor, name: str) -> None:
         """Part of this output's gradient will pass it by."""
@@ -75,27 +75,27 @@ class Runner(Protocol):
 
 
 class Recorder(TorchFunctionMode):
-    def __init__(self, subject: Subject, runner: Runner) -> None:
+    def __init__(self, recorded: RecordedModel, runner: Runner) -> None:
         super().__init__()
-        self.subject, self.runner = subject, runner
-        self.tape = Tape(subject.device)
+        self.recorded, self.runner = recorded, runner
+        self.tape = Tape(recorded.device)
         self.paused = False
-        self._names, self._device = subject.names, subject.device
-        self._kind = subject.device.type
+        self._names, self._device = recorded.names, recorded.device
+        self._kind = recorded.device.type
         self._awaited: set[int] = set()
         self._inference = torch.is_inference_mode_enabled()
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Call ``function``. Afterwards every tensor that it made is a plain one."""
-        wrappers = self.subject.wrappers(self._eager_module, lambda: self.paused)
+        wrappers = self.recorded.wrappers(self._eager_module, lambda: self.paused)
         with listening.listening(self), tracing.wrapping(wrappers), tracing.uncompiled(), self:
             result = function(*args, **kwargs)
         self.flush(END_OF_FORWARD)
         return result
 
-    def flush(self, meeting: str | None = None) -> None:
+    def flush(self, barrier: str | None = None) -> None:
         with self._pause(), torch.inference_mode(self._inference):
-            self.tape.run(partial(self.runner.run, meeting=meeting), self.runner.watch)
+            self.tape.run(partial(self.runner.run, barrier=barrier), self.runner.watch)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -106,7 +106,7 @@ class Recorder(TorchFunctionMode):
         if self.tape.writes and any(id(tracing.base(t)) in self.tape.writes for t in tensors):
             self.flush()
         for tensor in tensors:
-            if type(tensor) is Pending or id(tensor) in self._names:
+            if type(tensor) is DeferredTensor or id(tensor) in self._names:
                 break
         else:
             if func == DATA:
@@ -137,7 +137,7 @@ class Recorder(TorchFunctionMode):
             return self._batch_norm(args, kwargs)
         if (entry := RULES.get(func)) is not None:
             return self._record(entry, args, kwargs)
-        if args and type(args[0]) is Pending:
+        if args and type(args[0]) is DeferredTensor:
             wanted = self._requires_grad(args[0])
             if func == _REQUIRES_GRAD:
                 return wanted
@@ -157,7 +157,7 @@ class Recorder(TorchFunctionMode):
             raise Unrecordable("it is inside a torch.func transform")
         tape, kind, operands, metas = self.tape, self._kind, [], []
         for tensor in tensors:
-            value = tape.value_of(tensor) if type(tensor) is Pending else self._read(tensor)
+            value = tape.value_of(tensor) if type(tensor) is DeferredTensor else self._read(tensor)
             operands.append(value)
             metas.append(tape.metas[value])
         autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
@@ -174,7 +174,7 @@ class Recorder(TorchFunctionMode):
         results = tape.record(op, operands)
         return results[0] if op.pack is None else op.pack(results)
 
-    def _requires_grad(self, pending: Pending) -> bool:
+    def _requires_grad(self, pending: DeferredTensor) -> bool:
         return self.tape.metas[self.tape.value_of(pending)].requires_grad
 
     def _read(self, tensor: Tensor) -> int:
@@ -191,7 +191,7 @@ class Recorder(TorchFunctionMode):
 
     def _in_place(self, pure: Any, args: Any, kwargs: Any) -> Any:
         target = args[0]
-        if type(target) is not Pending or not self.tape.is_private(target):
+        if type(target) is not DeferredTensor or not self.tape.is_private(target):
             raise Unrecordable("it changes memory that another tensor shares")
         if self._requires_grad(target) and not torch.is_grad_enabled():
             raise Unrecordable("it changes a tensor under no_grad")
@@ -218,7 +218,7 @@ class Recorder(TorchFunctionMode):
     ) -> Any:
         tensors = tensors_in(args, kwargs)
         changes = is_change(func, kwargs) or func == DATA
-        split = [t for t in tensors if self._names.get(id(t)) in self.subject.split]
+        split = [t for t in tensors if self._names.get(id(t)) in self.recorded.split]
         if getattr(func, "__name__", "") in _BY_IDENTITY and not changes:
             split = []
         # Gathering on the tape keeps the trainers in step even if only one of them gets here.
@@ -226,7 +226,7 @@ class Recorder(TorchFunctionMode):
         for parameter in () if changes or kwargs.get("sparse") else split:
             if parameter.numel() and not tracing.has_gradient_hooks(parameter):
                 copies[id(parameter)] = self._record(RULES[whole], (parameter,), {})
-        pending = any(type(t) is Pending for t in tensors)
+        pending = any(type(t) is DeferredTensor for t in tensors)
         if pending or split:
             self.runner.report(Fallback(self._module(), name, reason))
         if name in ("register_hook", "retain_grad") and pending:
@@ -247,7 +247,7 @@ class Recorder(TorchFunctionMode):
 
     def _module(self) -> str:
         """The name of the innermost module whose code is running."""
-        return self.subject.innermost(frame for frame, _ in traceback.walk_stack(None))
+        return self.recorded.innermost(frame for frame, _ in traceback.walk_stack(None))
 
     @contextmanager
     def _pause(self) -> Iterator[None]:
@@ -274,7 +274,9 @@ class Recorder(TorchFunctionMode):
         if cls is CheckpointFunction:
             return self.reentrant(apply, *args)
         reason = _NO_RULE
-        ours = any(type(t) is Pending or id(t) in self._names for t in tensors_in(args, kwargs))
+        ours = any(
+            type(t) is DeferredTensor or id(t) in self._names for t in tensors_in(args, kwargs)
+        )
         with tracing.without_mode(self):
             try:
                 if ours and cls in RULES:
@@ -290,7 +292,7 @@ class Recorder(TorchFunctionMode):
 
     def in_function(self, cls: type, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Called inside a Function that `function` did not see, whose inputs are real by now."""
-        split = self.subject.split
+        split = self.recorded.split
         if not self.paused and any(
             id(t) in self._awaited or self._names.get(id(t)) in split
             for t in tensors_in(args, kwargs)

@@ -1,7 +1,7 @@
 """The ops that a forward pass has called, and that have not been run yet.
 
-Their results are `Pending` tensors. When the tape is run, each one that Python still refers to
-turns, in place, into a plain tensor of this trainer's rows.
+Each result is a `DeferredTensor`. When the tape is run, each one that Python still refers to turns,
+in place, into a plain tensor of this trainer's rows.
 """
 
 import weakref
@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from nbdist._torch import tracing
-from nbdist.spmd.graph import Graph, Meta, Node, Op, Source
+from nbdist.spmd.graph import Graph, GraphNode, GraphSource, Meta, Op
 
 Run = Callable[[Graph, Mapping[int, Tensor]], Sequence[Tensor]]
 
 
-class Pending(tracing.Storageless):
+class DeferredTensor(tracing.Storageless):
     """The result of a recorded op."""
 
     _nbdist_value: int
@@ -41,10 +41,10 @@ class Tape:
         self.clear()
 
     def clear(self) -> None:
-        self._sources: list[Source] = []
+        self._sources: list[GraphSource] = []
         self._calls: list[Any] = []  # for each: the op, its first output, its operands
         self.metas: list[Meta] = []
-        self._pending: list[Callable[[], Pending | None]] = []
+        self._pending: list[Callable[[], DeferredTensor | None]] = []
         self._bases: dict[int, int] = {}  # of views
         self._reals: dict[int, Tensor] = {}  # the tensors that sources were read from
         self._inputs: dict[int, Tensor] = {}
@@ -52,7 +52,7 @@ class Tape:
         self._versions: dict[int, int] = {}
         self.writes: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def value_of(self, pending: Pending) -> int:
+    def value_of(self, pending: DeferredTensor) -> int:
         value = pending._nbdist_value
         if value >= len(self._pending) or self._pending[value]() is not pending:
             raise tracing.Uncomputed(
@@ -86,12 +86,12 @@ class Tape:
         """``tensor`` may change without a new version, so read it afresh next time."""
         self._read.pop(id(tensor), None)
 
-    def record(self, op: Op, operands: Sequence[int]) -> list[Pending]:
+    def record(self, op: Op, operands: Sequence[int]) -> list[DeferredTensor]:
         value, results = len(self.metas), []
         self._calls += (op, value, *operands)
         self.metas += op.outputs
         for shape, strides, dtype, _ in op.outputs:
-            pending = tracing.without_storage(Pending, shape, strides, dtype, self.device)
+            pending = tracing.without_storage(DeferredTensor, shape, strides, dtype, self.device)
             pending._nbdist_value = value
             self._pending.append(weakref.ref(pending))
             if op.view:
@@ -100,7 +100,7 @@ class Tape:
             value += 1
         return results
 
-    def is_private(self, pending: Pending) -> bool:
+    def is_private(self, pending: DeferredTensor) -> bool:
         """Whether no other tensor would see a change to this one."""
         own = self.value_of(pending)
         base = self._bases.get(own, own)
@@ -108,16 +108,16 @@ class Tape:
         others = (value for value in aliases if value != own)
         return base not in self._reals and all(self._pending[v]() is None for v in others)
 
-    def overwrite(self, pending: Pending, result: Pending) -> None:
+    def overwrite(self, pending: DeferredTensor, result: DeferredTensor) -> None:
         """Make ``pending`` stand for ``result``, as an in-place op does."""
         self._pending[pending._nbdist_value] = _nobody
         self._bind(pending, result._nbdist_value)
 
-    def _bind(self, pending: Pending, value: int) -> Pending:
+    def _bind(self, pending: DeferredTensor, value: int) -> DeferredTensor:
         pending._nbdist_value, self._pending[value] = value, weakref.ref(pending)
         return pending
 
-    def run_up_to(self, pending: Pending, flush: Callable[[], None]) -> None:
+    def run_up_to(self, pending: DeferredTensor, flush: Callable[[], None]) -> None:
         """Run only the ops up to ``pending``, so that later ones send their gradient through it."""
         last = self.value_of(pending)
         later = [node for node in _nodes(self._calls) if node.first > last]
@@ -130,7 +130,9 @@ class Tape:
                 tensors[value] = self._inputs.get(value, self._reals[value])
             elif value < start:
                 if (held := self._pending[value]()) is None:
-                    held = tracing.without_storage(Pending, *self.metas[value][:3], self.device)
+                    held = tracing.without_storage(
+                        DeferredTensor, *self.metas[value][:3], self.device
+                    )
                 tensors[value] = self._bind(held, value)
         references, writes = self._pending, self.writes
         del self._calls[-sum(2 + len(node.operands) for node in later) :]
@@ -146,7 +148,7 @@ class Tape:
                     self._bind(held, moved[value])
         self.writes = writes
 
-    def live(self) -> dict[int, Pending]:
+    def live(self) -> dict[int, DeferredTensor]:
         """The results that Python still refers to."""
         return {v: held for v, ref in enumerate(self._pending) if (held := ref()) is not None}
 
@@ -173,24 +175,26 @@ def _nobody() -> None:
     return None
 
 
-def _nodes(calls: Sequence[Any]) -> Iterator[Node]:
+def _nodes(calls: Sequence[Any]) -> Iterator[GraphNode]:
     at = 0
     while at < len(calls):
         end = at + 2 + len(calls[at].operands)
-        yield Node(calls[at], tuple(calls[at + 2 : end]), calls[at + 1])
+        yield GraphNode(calls[at], tuple(calls[at + 2 : end]), calls[at + 1])
         at = end
 
 
 @lru_cache(maxsize=64)
-def _graph(sources: tuple[Source, ...], calls: tuple[Any, ...], outputs: tuple[int, ...]) -> Graph:
+def _graph(
+    sources: tuple[GraphSource, ...], calls: tuple[Any, ...], outputs: tuple[int, ...]
+) -> Graph:
     return Graph(sources, tuple(_nodes(calls)), outputs)
 
 
 @lru_cache(maxsize=16384)
-def _source(value: int, name: str | None, shape: Any, strides: Any, *rest: Any) -> Source:
+def _source(value: int, name: str | None, shape: Any, strides: Any, *rest: Any) -> GraphSource:
     if name is not None and 0 in strides:  # a job's placeholder for a dense tensor
         strides = torch.empty(shape, device="meta").stride()
-    return Source(value, Meta(tuple(shape), strides, *rest), name)
+    return GraphSource(value, Meta(tuple(shape), strides, *rest), name)
 
 
 def _with_strides(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:

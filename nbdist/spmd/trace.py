@@ -15,9 +15,9 @@ from nbdist.plan import PlanError
 from nbdist.spmd.dry_run import DryRun, StandIn, roots_of
 from nbdist.spmd.example import Example, invent
 from nbdist.spmd.graph import Graph
+from nbdist.spmd.recorded_model import EdgePin, RecordedModel
 from nbdist.spmd.recorder import DATA, END_OF_FORWARD, Fallback, Recorder, is_change, replace
 from nbdist.spmd.rules.language import RuleError
-from nbdist.spmd.subject import EdgePin, Subject
 
 
 class Pass(NamedTuple):
@@ -29,7 +29,7 @@ class Pass(NamedTuple):
 
 
 @dataclass
-class Trace:
+class GraphTrace:
     """``passes`` are in the order of their running, and ``reads`` of first use in the forward."""
 
     passes: list[Pass] = field(default_factory=list)
@@ -51,14 +51,14 @@ class Tracer:
 
     def __init__(self, model: nn.Module, example: Example) -> None:
         self.model, self.example = model, example
-        self._traces: dict[Any, Trace] = {}
+        self._traces: dict[Any, GraphTrace] = {}
 
     def trace(
         self,
         pins: tuple[EdgePin, ...] = (),
         elsewhere: Collection[str] = (),
         split: Collection[str] = (),
-    ) -> Trace:
+    ) -> GraphTrace:
         key = pins, frozenset(elsewhere), frozenset(split)
         if key not in self._traces:
             self._traces[key] = _trace(self.model, self.example, *key)
@@ -77,19 +77,19 @@ def _trace(
     elsewhere: frozenset[str],
     split: Any,
     hooks: bool = False,
-) -> Trace:
+) -> GraphTrace:
     run = _RecordedRun(model, hooks, pins, elsewhere, split)
     with run.step(example) as (args, kwargs):
         try:
             with run.autocast(example):
-                result = run.again(run.subject.forward, *args, **kwargs)
+                result = run.again(run.recorded.forward, *args, **kwargs)
             run.backward(roots_of(result))
         except (PlanError, RuleError):
             raise
         except Exception as error:
             cause = f"{type(error).__name__}: {error}"
             frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-            module = run.subject.innermost(reversed(frames))
+            module = run.recorded.innermost(reversed(frames))
             unseen = tracing.in_transform(frames)
             if (unseen or isinstance(error, tracing.Uncomputed)) and module not in elsewhere:
                 trace = _trace(model, example, pins, elsewhere | {module}, split, hooks)
@@ -113,7 +113,7 @@ class _RecordedRun(DryRun):
 
     def __init__(self, model: nn.Module, hooks: bool, *plan: Any) -> None:
         super().__init__(model, device_of(model), self._constant, hooks)
-        self.subject, self.trace = Subject(self.model, self.device, *plan), Trace()
+        self.recorded, self.trace = RecordedModel(self.model, self.device, *plan), GraphTrace()
         self.anchor = torch.zeros((), requires_grad=True)
         self.invented = False  # whether Python may have acted on made-up values
         self.recomputing = False
@@ -136,18 +136,18 @@ class _RecordedRun(DryRun):
         self.trace.eager_reads.add(stand_in._nbdist_name)
         return super().read(stand_in)
 
-    def run(self, graph: Graph, inputs: Mapping[int, Tensor], meeting: str | None) -> list[Tensor]:
+    def run(self, graph: Graph, inputs: Mapping[int, Tensor], barrier: str | None) -> list[Tensor]:
         if not graph.outputs:
             return []
         self.trace.passes.append(Pass(graph, recomputed=self.recomputing))
         names = {s.value: s.name for s in graph.sources if s.name is not None}
         for node in graph.live:
             self.trace.reads.update({names[v]: None for v in node.operands if v in names})
-        unread = meeting == END_OF_FORWARD and not self.recomputing
-        self.invented |= meeting is not None
+        unread = barrier == END_OF_FORWARD and not self.recomputing
+        self.invented |= barrier is not None
         tensors = [inputs[source.value] for source in graph.inputs]
         with torch.enable_grad():
-            return list(_Invent.apply(self, graph, unread, self.anchor, *tensors))
+            return list(_MadeUpOutputs.apply(self, graph, unread, self.anchor, *tensors))
 
     def watch(self, tensor: Tensor, name: str) -> None:
         pass
@@ -156,7 +156,7 @@ class _RecordedRun(DryRun):
         self.trace.fallbacks[fallback] = None
 
     def again(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return _DryRecorder(self.subject, self).call(function, *args, **kwargs)
+        return _DryRecorder(self.recorded, self).call(function, *args, **kwargs)
 
     def backward(self, roots: list[Tensor]) -> None:
         self.recomputing = True
@@ -165,7 +165,7 @@ class _RecordedRun(DryRun):
             torch.autograd.grad(roots, self.anchor, grads, allow_unused=True)
 
 
-class _Invent(torch.autograd.Function):
+class _MadeUpOutputs(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, run: _RecordedRun, graph: Graph, unread: bool, anchor: Tensor, *_: Any
@@ -173,7 +173,7 @@ class _Invent(torch.autograd.Function):
         ctx.run, ctx.graph = run, graph
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(anchor)  # unpacking it makes a checkpoint recompute
-        outputs, device = [], run.subject.device
+        outputs, device = [], run.recorded.device
         for value in graph.outputs:
             meta = graph.metas[value]
             output = torch.empty_strided(meta.shape, meta.strides, dtype=meta.dtype, device=device)
@@ -187,7 +187,7 @@ class _Invent(torch.autograd.Function):
         graph, (anchor,) = ctx.graph, ctx.saved_tensors
         positions = tuple(index for index, grad in enumerate(grads) if grad is not None)
         ctx.run.trace.passes.append(Pass(graph, positions))
-        reached, device = graph.reached(positions), ctx.run.subject.device
+        reached, device = graph.reached(positions), ctx.run.recorded.device
         inputs = (
             torch.zeros((), dtype=meta.dtype, device=device).expand(meta.shape)
             if value in reached

@@ -25,7 +25,7 @@ class Collective(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Place:
+class MeshPosition:
     """A trainer among the ``ranks`` that share a copy of the model, on the ``mesh`` of those."""
 
     mesh: Mesh
@@ -46,7 +46,7 @@ def group(ranks: Sequence[int]) -> Any:
 
 
 @dataclass(frozen=True)
-class Holding:
+class Ownership:
     """Who holds what of a tensor.
 
     With ``owners``, the first dim runs over their batches, and each holds all of its own and none
@@ -71,11 +71,11 @@ class Holding:
 class Transfer:
     """Each trainer gets the parts that it lacks, and only those, from the nearest that has them."""
 
-    place: Place
+    place: MeshPosition
     shape: tuple[int, ...]
     dtype: torch.dtype
-    source: Holding
-    target: Holding
+    source: Ownership
+    target: Ownership
     name: str
     kind: str
     phase: str = "forward"
@@ -96,7 +96,7 @@ class Transfer:
     def _gathers(self) -> bool:
         return len(self._peers) > 1 and not self.target.layout.axes and self.target.owners is None
 
-    def tile(self, holding: Holding, position: int) -> Tile:
+    def tile(self, holding: Ownership, position: int) -> Tile:
         return holding.tile(self.shape, self.place.mesh, position)
 
     @cached_property

@@ -42,7 +42,7 @@ def edge_pins(resolved: Resolved) -> tuple[EdgePin, ...]:
     )
 
 
-class Subject:
+class RecordedModel:
     """``names`` and ``modules`` go from the ids of parameters and modules to their names."""
 
     def __init__(

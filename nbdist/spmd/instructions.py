@@ -23,7 +23,7 @@ from nbdist.plan import Layout
 from nbdist.plan.layout import Ranges
 from nbdist.spmd.cuts import Cuts
 from nbdist.spmd.graph import Op
-from nbdist.spmd.transfers import Collective, Place, Scatter, Transfer, group
+from nbdist.spmd.transfers import Collective, MeshPosition, Scatter, Transfer, group
 from nbdist.traffic import Label
 
 STACKED = -1
@@ -35,7 +35,7 @@ class Form(NamedTuple):
     layout: Layout
     join: int | None
 
-    def shape(self, whole: Sequence[int], place: Place, batches: int) -> tuple[int, ...]:
+    def shape(self, whole: Sequence[int], place: MeshPosition, batches: int) -> tuple[int, ...]:
         """The shape of this trainer's tensor."""
         local = self.layout.local_shape(whole, place.mesh, place.position)
         if self.join == STACKED:
@@ -43,7 +43,7 @@ class Form(NamedTuple):
         return tuple(size * batches if dim == self.join else size for dim, size in enumerate(local))
 
 
-class Step:
+class Instruction:
     """Reads some slots of the program, and fills others."""
 
     reads: tuple[int, ...] = ()
@@ -56,7 +56,7 @@ class Step:
 
 
 @dataclass(eq=False)
-class Fetch(Step):
+class Fetch(Instruction):
     """Asks the job for a parameter's tile. The program itself carries it out."""
 
     name: str
@@ -64,7 +64,7 @@ class Fetch(Step):
 
 
 @dataclass(eq=False)
-class Rejoin(Step):
+class Rejoin(Instruction):
     """Lays the batches out another way. A broadcast dim is first stretched to ``size``."""
 
     source: int | None
@@ -91,7 +91,7 @@ class Rejoin(Step):
 
 
 @dataclass(eq=False)
-class Reshard(Step):
+class Reshard(Instruction):
     """``scatter`` takes the transfer's place, and ``scatter_back`` that of its reverse."""
 
     transfer: Transfer
@@ -107,11 +107,11 @@ class Reshard(Step):
         return self.way(backward).collectives
 
     def function(self, x: Tensor) -> Any:
-        return _Reshard.apply(x, self)
+        return _ReshardFunction.apply(x, self)
 
 
 @dataclass(eq=False)
-class SumGradient(Step):
+class SumGradient(Instruction):
     reduction: Collective
     axes: tuple[str, ...]
 
@@ -119,16 +119,16 @@ class SumGradient(Step):
         return [self.reduction] if backward else []
 
     def function(self, x: Tensor) -> Any:
-        return _SumGradient.apply(x, self.reduction)
+        return _SumGradientFunction.apply(x, self.reduction)
 
 
 @dataclass(eq=False)
-class Compute(Step):
+class Compute(Instruction):
     """One op, on this trainer's pieces. It is also the `Shard` that the op's rule is given."""
 
     op: Op
     name: str
-    place: Place
+    place: MeshPosition
     cuts: Cuts
     forms: tuple[Form, ...]
     batches: int
@@ -247,7 +247,7 @@ def _reduced(tensor: Tensor, reduction: Collective) -> Tensor:
     return total
 
 
-class _SumGradient(torch.autograd.Function):
+class _SumGradientFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, reduction: Collective) -> Tensor:
         ctx.set_materialize_grads(False)
@@ -259,7 +259,7 @@ class _SumGradient(torch.autograd.Function):
         return None if grad is None else _reduced(grad, ctx.reduction), None
 
 
-class _Reshard(torch.autograd.Function):
+class _ReshardFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, step: Reshard) -> Tensor:
         ctx.set_materialize_grads(False)

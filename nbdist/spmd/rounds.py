@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nbdist.spmd.partition import Program
-from nbdist.spmd.transfers import Collective, Place, group
+from nbdist.spmd.transfers import Collective, MeshPosition, group
 from nbdist.traffic import Label
 
 Share = Callable[[Sequence[int], bytes, str], list[bytes]]
@@ -22,21 +22,21 @@ OUT_OF_STEP = (
 
 
 @dataclass(frozen=True)
-class Turns:
+class ProgramSet:
     """One program for each set of trainers whose graphs are equal. Usually there is one."""
 
-    place: Place
-    programs: tuple[Program, ...]
+    place: MeshPosition
+    all: tuple[Program, ...]
 
     @cached_property
     def own(self) -> Program | None:
-        return next((p for p in self.programs if self.place.position in p.owners), None)
+        return next((p for p in self.all if self.place.position in p.owners), None)
 
     @cached_property
     def sizes(self) -> tuple[int, ...]:
         """The bytes of each trainer's inputs."""
         sizes = [0] * len(self.place.ranks)
-        for program in self.programs:
+        for program in self.all:
             for owner in program.owners:
                 sizes[owner] = sum(source.meta.nbytes for source in program.graph.inputs)
         return tuple(sizes)
@@ -46,27 +46,29 @@ class Turns:
         everyone = range(len(self.place.ranks))
         tensors = tuple(
             (p.graph.names[value], tuple(meta.nbytes * (i in p.owners) for i in everyone))
-            for p in self.programs
+            for p in self.all
             for value, meta, _ in p.graph.inputs
         )
         return Collective("all_gather", self.place.ranks, Label("activation", "forward", tensors))
 
 
-class Enter(torch.autograd.Function):
+class GatherInputs(torch.autograd.Function):
     """From this trainer's inputs to every program's, stacked. All get the whole gradient."""
 
     @staticmethod
-    def forward(ctx: Any, turns: Turns, anchor: Tensor, *inputs: Tensor) -> Any:
+    def forward(ctx: Any, programs: ProgramSet, anchor: Tensor, *inputs: Tensor) -> Any:
         ctx.set_materialize_grads(False)
-        ctx.turns = turns
-        pool = anchor.new_empty(sum(turns.sizes), dtype=torch.uint8)
-        pieces = pool.split(turns.sizes)
-        own = pieces[turns.place.position]
+        ctx.programs = programs
+        pool = anchor.new_empty(sum(programs.sizes), dtype=torch.uint8)
+        pieces = pool.split(programs.sizes)
+        own = pieces[programs.place.position]
         if inputs:
             torch.cat([tensor.view(-1).view(torch.uint8) for tensor in inputs], out=own)
-        group(turns.place.ranks).all_gather(pool, own, turns.sizes, turns.pooling.label).wait()
+        group(programs.place.ranks).all_gather(
+            pool, own, programs.sizes, programs.pooling.label
+        ).wait()
         results, constants = [], []
-        for program in turns.programs:
+        for program in programs.all:
             start = 0
             for _, meta, _ in program.graph.inputs:
                 stop = start + meta.nbytes
@@ -79,18 +81,18 @@ class Enter(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
-        turns, own = ctx.turns, []
-        for program, ours in zip(turns.programs, by_program(turns, grads, "inputs"), strict=True):
-            if program is turns.own:
-                index = program.owners.index(turns.place.position)
+        programs, own = ctx.programs, []
+        for program, ours in zip(programs.all, by_program(programs, grads, "inputs"), strict=True):
+            if program is programs.own:
+                index = program.owners.index(programs.place.position)
                 own = [None if grad is None else grad[index] for grad in ours]
         return None, None, *own
 
 
-def by_program(turns: Turns, items: Sequence[Any], end: str) -> list[Sequence[Any]]:
+def by_program(programs: ProgramSet, items: Sequence[Any], end: str) -> list[Sequence[Any]]:
     """Cut a list of all programs' ``"inputs"`` or ``"outputs"`` into each program's."""
     pieces, start = [], 0
-    for program in turns.programs:
+    for program in programs.all:
         stop = start + len(getattr(program.graph, end))
         pieces.append(items[start:stop])
         start = stop
@@ -101,13 +103,13 @@ def by_program(turns: Turns, items: Sequence[Any], end: str) -> list[Sequence[An
 class Round:
     """``tag`` is equal on all trainers. ``watched`` outputs get only part of their gradient."""
 
-    turns: Turns
+    programs: ProgramSet
     tag: bytes
     share: Share
     watched: list[tuple[str, Any, Mapping[int, Any]]] = field(default_factory=list)
 
 
-class Leave(torch.autograd.Function):
+class ScatterOutputs(torch.autograd.Function):
     """From every program's outputs to this trainer's, followed by a token.
 
     It is one node for the whole round, and the token chains it to the next, so that a trainer
@@ -117,34 +119,34 @@ class Leave(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, round: Round, token: Tensor, *results: Tensor) -> Any:
         ctx.set_materialize_grads(False)
-        ctx.round, ctx.device, turns = round, token.device, round.turns
-        exits = [(p, transfer) for p in turns.programs for transfer in p.exits]
+        ctx.round, ctx.device, programs = round, token.device, round.programs
+        exits = [(p, transfer) for p in programs.all for transfer in p.exits]
         waits = [(p, way.start(tensor)) for (p, way), tensor in zip(exits, results, strict=True)]
         arrived = [(program, wait()) for program, wait in waits]
-        own = [tensor[0].detach() for program, tensor in arrived if program is turns.own]
-        if turns.own is not None:
-            graph = turns.own.graph
+        own = [tensor[0].detach() for program, tensor in arrived if program is programs.own]
+        if programs.own is not None:
+            graph = programs.own.graph
             pairs = zip(own, graph.outputs, strict=True)
             ctx.mark_non_differentiable(*(t for t, v in pairs if not graph.metas[v].requires_grad))
         return *own, token.new_empty(0)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
-        round, turns, own = ctx.round, ctx.round.turns, grads[:-1]
+        round, programs, own = ctx.round, ctx.round.programs, grads[:-1]
         _refuse_what_would_be_wrong(round)
         message = round.tag + bytes(grad is not None for grad in own)
-        messages = round.share(turns.place.ranks, message, "the backward pass")
+        messages = round.share(programs.place.ranks, message, "the backward pass")
         if not all(one.startswith(round.tag) for one in messages):
             raise RuntimeError(OUT_OF_STEP.format("another is not in this backward pass"))
         waits: list[Any] = []
-        for program in turns.programs:
+        for program in programs.all:
             for index, transfer in enumerate(program.exits):
                 if not any(messages[owner][len(round.tag) + index] for owner in program.owners):
                     waits.append(None)
                     continue
-                grad = own[index] if program is turns.own else None
+                grad = own[index] if program is programs.own else None
                 if grad is None:
-                    shape = (int(program is turns.own), *transfer.shape[1:])
+                    shape = (int(program is programs.own), *transfer.shape[1:])
                     piece = torch.zeros(shape, dtype=transfer.dtype, device=ctx.device)
                 else:
                     piece = grad.to_dense().unsqueeze(0)
@@ -168,7 +170,7 @@ def _refuse_what_would_be_wrong(round: Round) -> None:
             )
 
 
-class Tie(torch.autograd.Function):
+class JoinToken(torch.autograd.Function):
     """The identity, but its backward pass also reaches the token."""
 
     @staticmethod
