@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable
+from math import ceil, log2
 
 import torch
 from torch import nn
@@ -33,14 +34,22 @@ def calibrate() -> Hardware:
             memory_bandwidth=_memory_bandwidth(clock, 1 << (26 if on_gpu else 21)),
             op_time=_op_time(clock),
             memory=torch.cuda.mem_get_info(here.device)[1] if on_gpu else None,
+            server_bandwidth=_server_bandwidth(clock) if on_gpu else None,
         )
         near = [rank for rank, name in enumerate(here.trainers) if here.same_host(name)]
         hosts = everyone.share_object(near, "calibrating")
         spread = len(near) < everyone.size
         hardware = hardware.replace(host_size=len(hosts[0]) if spread else None)
         if all(len(host) > 1 for host in hosts):
-            latency, call_time, bandwidth = _link(clock, comm.group(near, "calibration"), on_gpu)
-            hardware = hardware.replace(latency=latency, call_time=call_time, bandwidth=bandwidth)
+            host = comm.group(near, "calibration")
+            latency, call_time, bandwidth = _link(clock, host, on_gpu)
+            exchange = clock(lambda: host.share(b"", "calibrating"))
+            hardware = hardware.replace(
+                latency=latency,
+                call_time=call_time,
+                bandwidth=bandwidth,
+                host_latency=exchange / ceil(log2(host.size)),
+            )
         if spread:
             latency, _, bandwidth = _link(clock, everyone, on_gpu)
             hardware = hardware.replace(
@@ -89,6 +98,14 @@ def _flops(clock: _Clock, size: int, dtype: torch.dtype) -> float:
 def _memory_bandwidth(clock: _Clock, count: int) -> float:
     first, second = torch.rand(count), torch.rand(count)
     return 6 * first.nbytes / clock(lambda: (first * second).add_(second))
+
+
+def _server_bandwidth(clock: _Clock) -> float:
+    """A push's way: from the GPU to pinned memory, and from there to memory that a server reads."""
+    gradient = torch.zeros(1 << 22)
+    pinned = torch.empty_like(gradient, device="cpu", pin_memory=True)
+    shared = torch.empty_like(gradient, device="cpu")
+    return gradient.nbytes / clock(lambda: shared.copy_(pinned.copy_(gradient)))
 
 
 def _op_time(clock: _Clock) -> float:

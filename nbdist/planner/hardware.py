@@ -8,6 +8,9 @@ from typing import Any
 from nbdist.plan.errors import suggest
 
 GIB = 1 << 30
+_HOST_LATENCY = 60e-6
+_HOST_COPY = 7.5e9
+"""The bytes a second that one core copies, as into a server's shared memory."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,10 @@ class Hardware:
         network_latency: Of one hop between hosts.
         overlap: From 0 to 1, how far launches, kernels and transfers hide behind each other.
         memory: The bytes of a device, which is `nbdist.autoplan`'s default limit.
+        host_latency: Of one message between two processes of a host, as in a vote or a request to
+            a server. These pass through sockets and not NCCL. None takes ``latency``.
+        server_bandwidth: Bytes between a trainer's device and a server's CPU memory on one host,
+            which pass over PCIe and not NVLink. None takes ``bandwidth``.
     """
 
     name: str
@@ -42,11 +49,13 @@ class Hardware:
     network_latency: float = 50e-6
     overlap: float = 0.0
     memory: int | None = None
+    host_latency: float | None = None
+    server_bandwidth: float | None = None
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self)[1:]:
             value = getattr(self, field.name)
-            if value is None and field.name in ("host_size", "memory"):
+            if value is None and field.default is None:
                 continue
             may_be_zero = field.name.endswith(("time", "latency", "overlap"))
             valid = isinstance(value, int | float) and 0 <= value < math.inf
@@ -75,15 +84,21 @@ class Hardware:
 
         return calibrate() if cluster is None else cluster.call(calibrate)["trainer0"]
 
+    def message_time(self, near: bool) -> float:
+        """The latency of a message between two processes, on one host or on two."""
+        local = self.latency if self.host_latency is None else self.host_latency
+        return local if near else max(local, self.network_latency)
+
     def replace(self, **changes: Any) -> "Hardware":
         """A copy with some numbers changed."""
         return dataclasses.replace(self, **changes)
 
 
 def _gpu(
-    name: str, tflops: tuple[float, float], memory: tuple[int, float], link: float, network: float
+    name: str, tflops: tuple[float, float], memory: tuple[int, float], *links: float
 ) -> Hardware:
     """From the vendor's peak figures, of which real kernels and collectives reach only a part."""
+    link, network, pcie = links
     return Hardware(
         name,
         flops=tflops[0] * 0.8e12,
@@ -98,17 +113,20 @@ def _gpu(
         network_latency=8e-6,
         overlap=0.9,
         memory=memory[0] * GIB,
+        host_latency=_HOST_LATENCY,
+        server_bandwidth=1 / (1 / (pcie * 0.75e9) + 1 / _HOST_COPY),
     )
 
 
 PRESETS = {
     one.name: one
     for one in (
-        Hardware("cpu", 8e10, 4e10, 1.5e10, 12e-6, 1.2e9, 60e-6, 100e-6),
-        # TFLOPS in float32 and 16 bits; GiB and GB/s of memory; GB/s each way to a peer and a host.
-        _gpu("t4", (8.1, 65), (15, 320), 16, 1.25),
-        _gpu("v100", (15.7, 125), (32, 900), 150, 6.25),
-        _gpu("a100", (19.5, 312), (80, 2039), 300, 25),
-        _gpu("h100", (67, 989), (80, 3350), 450, 50),
+        Hardware("cpu", 8e10, 4e10, 1.5e10, 12e-6, 1.2e9, _HOST_LATENCY, 100e-6),
+        # TFLOPS in float32 and 16 bits; GiB and GB/s of memory; GB/s each way to a peer, to another
+        # host and over PCIe.
+        _gpu("t4", (8.1, 65), (15, 320), 16, 1.25, 16),
+        _gpu("v100", (15.7, 125), (32, 900), 150, 6.25, 16),
+        _gpu("a100", (19.5, 312), (80, 2039), 300, 25, 32),
+        _gpu("h100", (67, 989), (80, 3350), 450, 50, 64),
     )
 }

@@ -53,7 +53,7 @@ def estimate(step: Step, hardware: Hardware) -> StepTime:
     compute = _compute(step, hardware)
     overlapping = _data_axes(step, links) + _servers(step, hardware)
     hidden = hardware.overlap * min(compute, overlapping)
-    exposed = overlapping - hidden + _model_axes(step, links) + _meetings(step, links)
+    exposed = overlapping - hidden + _model_axes(step, links) + _exchanges(step, links)
     return StepTime(compute, _optimizer(step, hardware), exposed, hidden, hardware)
 
 
@@ -126,7 +126,7 @@ class _Links:
         hardware, count = self.hardware, len(members)
         if count == 1 or not calls:
             return 0.0
-        hosts = len({rank // (hardware.host_size or self.mesh.size) for rank in members})
+        hosts = self._hosts(members)
         # The members on one host share out a ring's crossing between their network links.
         crossing = hardware.network_bandwidth * count / hosts
         bandwidth = hardware.bandwidth if hosts == 1 else min(hardware.bandwidth, crossing)
@@ -134,8 +134,12 @@ class _Links:
         moving = size * (count - 1) / count / bandwidth
         return calls * (hardware.call_time + laps * hops) + laps * moving
 
-    def meeting(self, members: list[int]) -> float:
-        return ceil(log2(len(members))) * self.hardware.latency
+    def exchange(self, members: list[int]) -> float:
+        """A blocking exchange of small messages among the hosts' processes."""
+        return ceil(log2(len(members))) * self.hardware.message_time(self._hosts(members) == 1)
+
+    def _hosts(self, members: list[int]) -> int:
+        return len({rank // (self.hardware.host_size or self.mesh.size) for rank in members})
 
 
 def _data_axes(step: Step, links: _Links) -> float:
@@ -144,7 +148,7 @@ def _data_axes(step: Step, links: _Links) -> float:
     layouts = {info.name: layout for info, layout in step.on_mesh}
     for (bucket, _), times in gathers.fetches.items():
         axes = shards.cutting(layouts[gathers.buckets[bucket][0].name], mesh)[0]
-        once = links.ring(links.along(axes), gathers.sizes[bucket]) + links.meeting(everyone)
+        once = links.ring(links.along(axes), gathers.sizes[bucket]) + links.exchange(everyone)
         seconds += times * once
     sizes: Counter[tuple[tuple[str, ...], tuple[str, ...]]] = Counter()
     for info, layout, scattered, summed in step.reductions():
@@ -179,16 +183,16 @@ def _model_axes(step: Step, links: _Links) -> float:
     sizes = {info.name: info.nbytes for info in step.params}
     for (name, _), times in step.gathers.wholes.items():
         seconds += links.ring(group, sizes[name] * times, times)
-    return seconds + 3 * links.meeting(group)
+    return seconds + 3 * links.exchange(group)
 
 
-def _meetings(step: Step, links: _Links) -> float:
+def _exchanges(step: Step, links: _Links) -> float:
     """The trainers agree on the end of backward and on the step, and trainer0 sends its buffers."""
     everyone = links.along(tuple(step.mesh.sizes))
     if not step.lockstep:
         return 0.0
     spread = sum(step.buffers.values()) / links.hardware.bandwidth * ceil(log2(len(everyone)))
-    return (2 + bool(step.buffers)) * links.meeting(everyone) + spread
+    return (2 + bool(step.buffers)) * links.exchange(everyone) + spread
 
 
 def _servers(step: Step, hardware: Hardware) -> float:
@@ -202,7 +206,8 @@ def _servers(step: Step, hardware: Hardware) -> float:
     if not loads:
         return 0.0
     near = hardware.host_size is None or len(step.workers.names) <= hardware.host_size
-    bandwidth = hardware.bandwidth if near else hardware.network_bandwidth
-    latency = hardware.latency if near else hardware.network_latency
+    local = hardware.server_bandwidth or hardware.bandwidth
+    bandwidth = local if near else min(local, hardware.network_bandwidth)
     busiest = max(max(loads.values()) * step.mesh.size, loads.total())
-    return busiest / bandwidth + len(messages) * 2 * (hardware.call_time + latency)
+    round_trip = 2 * (hardware.call_time + hardware.message_time(near))
+    return busiest / bandwidth + len(messages) * round_trip

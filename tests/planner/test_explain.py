@@ -174,6 +174,24 @@ def test_time_follows_the_hardware():
     assert time(free.replace(overlap=1)).total == pytest.approx(time(free).communication)
 
 
+def test_votes_and_servers_are_not_priced_at_the_speed_of_the_gpus_links():
+    with torch.device("meta"):
+        model = nn.Linear(1000, 1000, bias=False)
+    free = Hardware("test", 1e30, 1e30, 1e30, 0, 1e30, 0, 0, network_latency=0)
+
+    def waiting(place, hardware):
+        plan, x = Plan(place=place), (torch.ones(5, 1000),)
+        return nbdist.explain(model, plan, x, ps=1, workers=4, hardware=hardware).time.communication
+
+    # Two exchanges, each of two rounds among 4 trainers.
+    assert waiting({}, free.replace(host_latency=1)) == pytest.approx(2 * 2)
+    # The server sends 4 MB to each trainer, and gets as much back.
+    assert waiting({"*": "ps"}, free.replace(server_bandwidth=1e6)) == pytest.approx(4 * 2 * 4)
+    assert waiting({"*": "ps"}, free.replace(bandwidth=1e6)) == pytest.approx(4 * 2 * 4)
+    assert waiting({"*": "ps"}, Hardware.named("h100").replace(overlap=0)) > 32e6 / 64e9  # PCIe 5
+    assert waiting({}, Hardware.named("h100").replace(overlap=1, flops=1e3)) > 2 * 2 * 20e-6
+
+
 @pytest.mark.parametrize(
     ("change", "error", "words"),
     [

@@ -144,4 +144,5 @@ def test_hardware_is_measured_without_showing_as_traffic(cluster):
     hardware = Hardware.measure(cluster)
     assert hardware.flops > 1e7 and 1e-7 < hardware.op_time < 0.1 and hardware.host_size is None
     assert hardware.bandwidth != Hardware.named("cpu").bandwidth
+    assert 1e-7 < hardware.host_latency < 0.1
     assert cluster.traffic().total() == 0
