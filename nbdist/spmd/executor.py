@@ -7,7 +7,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -35,7 +35,11 @@ from nbdist.spmd.rounds import (
 from nbdist.spmd.trace import device_of
 from nbdist.spmd.transfers import group
 
-_HEADER = struct.Struct("<c12sQQ")  # "F", the graph's digest, a seed, a count; then the barrier
+_HEADER = struct.Struct("<c4s12sQQ64s")
+"""A round's message: "F", the layouts' digest, the graph's, a seed, a count and the barrier.
+
+The graph itself follows if the group does not know it yet.
+"""
 _NO_GRAPH = bytes(12)
 _KEPT_PROGRAMS = 128
 
@@ -81,9 +85,10 @@ class Executor:
         self._recorded: RecordedModel | None = None
         self._sets: dict[tuple[bytes, ...], ProgramSet] = {}
         self._programs: dict[tuple[bytes, tuple[int, ...]], Program] = {}
+        self._graphs: dict[bytes, bytes] = {}  # pickled, by digest
         self._checked: weakref.WeakSet[Program] = weakref.WeakSet()
         text = repr(sorted(self.layouts.items()))
-        self.salt = hashlib.blake2b(text.encode(), digest_size=4).digest()
+        self._salt = hashlib.blake2b(text.encode(), digest_size=4).digest()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._recorded is None:  # by now a model that was built on meta has its device
@@ -105,25 +110,49 @@ class Executor:
         self._sets.clear()
         self._programs.clear()
 
-    def programs(self, digests: tuple[bytes, ...], own: Graph, device: torch.device) -> ProgramSet:
-        """The programs for the trainers' graphs. Those that differ are exchanged."""
-        graphs: dict[bytes, Any] = {own.digest: own}
-        if len(set(digests)) > 1:
-            sent = group(self.place.ranks).share(own.pickled, "comparing forward passes")
-            graphs = dict(zip(digests, sent, strict=True)) | graphs
-        if digests not in self._sets:
-            distinct = [digest for digest in dict.fromkeys(digests) if digest != _NO_GRAPH]
-            owners = [tuple(i for i, one in enumerate(digests) if one == d) for d in distinct]
-            programs = map(partial(self._program, graphs, device), distinct, owners)
-            _remember(self._sets, digests, ProgramSet(self.place, tuple(programs)))
-        return self._sets[digests]
+    def agree(
+        self, graph: Graph, barrier: str | None, device: torch.device
+    ) -> tuple[ProgramSet, set[str], bytes, int]:
+        """One exchange: the programs for all trainers' graphs, their barriers, a tag and a seed.
 
-    def _program(
-        self, graphs: dict[bytes, Any], device: torch.device, digest: bytes, owners: tuple[int, ...]
-    ) -> Program:
+        The trainers of a group hear the same messages, so they all remember the same graphs.
+        """
+        self.rounds += 1
+        seed = int(torch.randint(1 << 62, (), device="cpu")) if graph.random else 0
+        digest = graph.digest if graph.outputs else _NO_GRAPH
+        header = _HEADER.pack(b"F", self._salt, digest, seed, self.rounds, (barrier or "").encode())
+        body = b"" if digest == _NO_GRAPH or digest in self._graphs else graph.pickled
+        messages = self.share(self.place.ranks, header + body, "the forward pass")
+        if not all(message.startswith(b"F") for message in messages):
+            raise RuntimeError(OUT_OF_STEP.format("another is in a backward pass"))
+        _, salts, digests, seeds, _, barriers = zip(
+            *map(_HEADER.unpack_from, messages), strict=True
+        )
+        if set(salts) != {self._salt}:
+            raise RuntimeError(
+                "Trainers completed the plan differently. Give all of them the same model, plan "
+                "and example."
+            )
+        graphs = {
+            one: message[_HEADER.size :] or self._graphs[one]
+            for one, message in zip(digests, messages, strict=True)
+            if one != _NO_GRAPH
+        }
+        for one, pickled in graphs.items():
+            _remember(self._graphs, one, pickled)
+        if digests not in self._sets:
+            programs = []
+            for one, pickled in graphs.items():
+                owners = tuple(i for i, other in enumerate(digests) if other == one)
+                ours = graph if one == digest else _unpickled(pickled, device)
+                programs.append(self._program(ours, one, owners))
+            _remember(self._sets, digests, ProgramSet(self.place, tuple(programs)))
+        reached = {one.rstrip(b"\0").decode() for one in barriers}
+        tag = b"B" + hashlib.blake2b(b"".join(messages), digest_size=8).digest()
+        return self._sets[digests], reached, tag, hash((seeds, self.place.ranks))
+
+    def _program(self, graph: Graph, digest: bytes, owners: tuple[int, ...]) -> Program:
         if (digest, owners) not in self._programs:
-            graph = graphs[digest]
-            graph = graph if isinstance(graph, Graph) else _unpickled(graph, device)
             self.lowered += 1
             program = Program(graph, self.layouts, self.place, owners)
             _remember(self._programs, (digest, owners), program)
@@ -142,7 +171,7 @@ _unpickled = lru_cache(maxsize=_KEPT_PROGRAMS)(Graph.unpickle)
 
 
 def _remember(cache: dict[Any, Any], key: Any, value: Any) -> None:
-    if len(cache) >= _KEPT_PROGRAMS:
+    if key not in cache and len(cache) >= _KEPT_PROGRAMS:
         del cache[next(iter(cache))]
     cache[key] = value
 
@@ -197,32 +226,17 @@ class _ForwardPass:
     def _play(
         self, graph: Graph, inputs: Mapping[int, Tensor], barrier: str | None
     ) -> tuple[list[Tensor], set[str]]:
-        executor, ranks = self._executor, self._executor.place.ranks
-        executor.rounds += 1
-        seed = int(torch.randint(1 << 62, (), device="cpu")) if graph.random else 0
-        digest = graph.digest if graph.outputs else _NO_GRAPH
-        header = _HEADER.pack(b"F", digest, seed, executor.rounds) + executor.salt
-        messages = executor.share(ranks, header + (barrier or "").encode(), "the forward pass")
-        if not all(message.startswith(b"F") for message in messages):
-            raise RuntimeError(OUT_OF_STEP.format("another is in a backward pass"))
-        if any(message[_HEADER.size : len(header)] != executor.salt for message in messages):
-            raise RuntimeError(
-                "Trainers completed the plan differently. Give all of them the same model, plan "
-                "and example."
-            )
-        _, digests, seeds, _ = zip(*map(_HEADER.unpack_from, messages), strict=True)
-        barriers = {message[len(header) :].decode() for message in messages}
-        if set(digests) == {_NO_GRAPH}:
+        executor = self._executor
+        programs, barriers, tag, seed = executor.agree(graph, barrier, self._device)
+        if not programs.all:
             return [], barriers
-
-        programs = executor.programs(digests, graph, self._device)
         outlines = {program.graph.outline for program in programs.all}
-        self._diverged |= _NO_GRAPH in digests or len(outlines) > 1
-        tag = b"B" + hashlib.blake2b(b"".join(messages), digest_size=8).digest()
+        owners = sum(len(program.owners) for program in programs.all)
+        self._diverged |= owners < len(executor.place.ranks) or len(outlines) > 1
         with torch.set_grad_enabled(any(program.differentiable for program in programs.all)):
             own = [inputs[source.value] for source in graph.inputs]
             pooled = GatherInputs.apply(programs, self._anchor, *own) if any(programs.sizes) else ()
-            results, seed = [], hash((seeds, ranks))
+            results = []
             for program, ours in zip(
                 programs.all, by_program(programs, pooled, "inputs"), strict=True
             ):

@@ -73,9 +73,11 @@ class Tape:
         source = _source(value, name, tensor.shape, tensor.stride(), tensor.dtype, trained)
         if name is None:
             with torch.set_grad_enabled(trained):
-                self._inputs[value] = tensor.to(
-                    self.device, copy=True, memory_format=torch.contiguous_format
-                )
+                copy = tensor.clone(memory_format=torch.contiguous_format)
+                if copy.device != self.device:  # a scalar. Pinned, it needs no host sync.
+                    copy = copy.pin_memory() if copy.is_cpu else copy
+                    copy = copy.to(self.device, non_blocking=self.device.type != "cpu")
+                self._inputs[value] = copy
         self._reals[value], self._versions[value] = tensor, version
         self._sources.append(source)
         self.metas.append(source.meta)

@@ -323,6 +323,25 @@ def test_a_length_is_lowered_once_and_never_traced_again(cluster):
     assert cluster.call(change_lengths)["trainer0"] == (True, 3)
 
 
+def count_exchanges():
+    def loss(call, number):
+        return call(randn(number, 2 + number % 2 + dist.get_rank(), 4)).square().mean()
+
+    both = pair(loss=loss).train(1)
+    share, calls = both.executor.share, []
+    both.executor.share = lambda ranks, data, what: calls.append(data) or share(ranks, data, what)
+    both.train(3)
+    return [len(message) > 200 for message in calls]
+
+
+def test_ragged_batches_take_one_exchange_a_pass_and_send_each_graph_once(cluster):
+    # Trainer0's second shape is trainer1's first, which the group knows by then.
+    assert cluster.call(count_exchanges) == {
+        "trainer0": [False] * 6,
+        "trainer1": [True] + [False] * 5,
+    }
+
+
 def cast():
     both = pair(dtype=torch.float32)
     with torch.autocast("cpu", torch.bfloat16):
