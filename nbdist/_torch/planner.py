@@ -53,7 +53,7 @@ def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else 0
 
 
-class Tally(TorchDispatchMode):
+class KernelCounter(TorchDispatchMode):
     """Counts the kernels that run inside, and the most bytes that their results hold at once."""
 
     def __init__(self) -> None:

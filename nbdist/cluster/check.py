@@ -14,7 +14,7 @@ from nbdist.cluster.run import Run
 from nbdist.cluster.selectors import Selector, abbreviate
 from nbdist.plan import Plan
 from nbdist.planner.calibration import all_reduce_speed
-from nbdist.planner.pages import Page, Table
+from nbdist.planner.pages import Page, PageTable
 from nbdist.traffic.units import format_bytes
 from nbdist.worker import probes
 
@@ -69,10 +69,12 @@ class CheckReport:
         failed = {name: one for name, one in self.results.items() if one.status == "failed"}
         verdict = f"{len(failed)} of {len(rows)} FAILED" if failed else "passed"
         errors = [f"In {name}, {one.error}" for name, one in failed.items() if one.error]
-        parts: list[Table | list[str] | str] = [
-            Table(("check", "result", "detail"), "<<<", rows, [r for r in rows if r[0] in failed]),
+        parts: list[PageTable | list[str] | str] = [
+            PageTable(
+                ("check", "result", "detail"), "<<<", rows, [r for r in rows if r[0] in failed]
+            ),
             [*dict.fromkeys(one.advice for one in failed.values()), *[_CLEARED] * bool(errors)],
-            Table(("worker", "host", "device", "hardware"), "<<<<", self.workers),
+            PageTable(("worker", "host", "device", "hardware"), "<<<<", self.workers),
             self.notes,
             *errors[:1],
         ]

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from nbdist import comm
-from nbdist._torch.planner import Tally
+from nbdist._torch.planner import KernelCounter
 from nbdist.planner.hardware import Hardware
 
 _SECONDS = 0.15
@@ -117,9 +117,9 @@ def _op_time(clock: _Clock) -> float:
         with torch.enable_grad():
             torch.autograd.grad(model(batch).sum(), list(model.parameters()))
 
-    with Tally() as tally:
+    with KernelCounter() as counter:
         step()
-    return clock(step) / tally.ops
+    return clock(step) / counter.ops
 
 
 def _link(clock: _Clock, group: comm.Group, on_gpu: bool) -> tuple[float, float, float]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from nbdist import spmd
 from nbdist.plan import Mesh, ParamInfo, Placement, Plan, PlanError, Workers
@@ -12,19 +12,25 @@ from nbdist.plan.resolution import by_name
 from nbdist.planner import report
 from nbdist.planner.hardware import Hardware
 from nbdist.planner.memory import KINDS, Memory, account
-from nbdist.planner.step import Step
+from nbdist.planner.step import PlannedStep
 from nbdist.planner.timing import StepTime, estimate
 from nbdist.planner.traffic import predict
 from nbdist.traffic import Traffic
 
-if TYPE_CHECKING:
-    from nbdist.planner.study import Study
+
+class _Studied(Protocol):
+    """What an explanation needs of its `Study`."""
+
+    has_optimizer: bool
+
+    @property
+    def tracer(self) -> spmd.Tracer | None: ...
 
 
 class Explanation:
     """What `nbdist.explain` returns. It shows as a table, and works each part out on first use."""
 
-    def __init__(self, step: Step, hardware: Hardware, study: Study) -> None:
+    def __init__(self, step: PlannedStep, hardware: Hardware, study: _Studied) -> None:
         self.step, self.hardware, self._study = step, hardware, study
 
     @property
@@ -113,7 +119,7 @@ class Explanation:
     @cached_property
     def notes(self) -> list[str]:
         """What the prediction had to assume."""
-        step, notes = self.step, [self.step.trace.doubt]
+        step, notes = self.step, [self.step.trace.caveat]
         if step.mesh.count(step.mesh.model) > 1 and step.completion is None:
             notes.append("Without an example, no layout is inferred and activations are left out.")
         if step.mixed:

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 
 from nbdist.plan import Layout, Mesh, ParamInfo
 from nbdist.planner import shards
-from nbdist.planner.division import Division
 from nbdist.planner.trace import Event
+from nbdist.planner.work_share import WorkShare
 from nbdist.sharding import buckets
 
 
@@ -31,8 +31,8 @@ class Gathers:
         return sum(sorted(self.sizes)[-buckets.WINDOW - 1 :])
 
 
-def as_compiled(
-    events: Sequence[Event], compiled: Collection[str], division: Division
+def as_recorded(
+    events: Sequence[Event], recorded: Collection[str], share: WorkShare
 ) -> Iterator[Event]:
     """The events as a program for model axes has them.
 
@@ -41,8 +41,8 @@ def as_compiled(
     """
     reads, waiting = Counter[tuple[str, str]](), []
     for event in events:
-        if event.name in compiled and event.what == "read":
-            if (event.name, event.phase, reads[event.name, event.phase]) in division.fetches:
+        if event.name in recorded and event.what == "read":
+            if (event.name, event.phase, reads[event.name, event.phase]) in share.fetches:
                 waiting.append(event)
             reads[event.name, event.phase] += 1
             continue
@@ -53,7 +53,7 @@ def as_compiled(
             due = max(own, default=-1) + 1
         yield from waiting[:due]
         del waiting[:due]
-        if event.name not in division.copied:
+        if event.name not in share.copied:
             yield event
     yield from waiting
 
@@ -63,9 +63,9 @@ def replay(
     params: Sequence[ParamInfo],
     layouts: Mapping[str, Layout],
     mesh: Mesh,
-    compiled: Collection[str],
+    recorded: Collection[str],
 ) -> Gathers:
-    """``compiled`` names the parameters that are read as tiles; eager code reads the others."""
+    """``recorded`` names the parameters that are read as tiles; eager code reads the others."""
     cuts = {name: shards.cutting(layout, mesh) for name, layout in layouts.items()}
     size = {
         info.name: shards.tile_elements(layouts[info.name], info.shape, mesh) * info.itemsize
@@ -80,8 +80,8 @@ def replay(
         limit=lambda info, first: limit,
     )
     result = Gathers(runs, [sum(size[info.name] for info in run) for run in runs])
-    whole = {name for name, cut in cuts.items() if cut[1] and name not in compiled}
-    trainer = _Trainer(result, whole, compiled)
+    whole = {name for name, cut in cuts.items() if cut[1] and name not in recorded}
+    trainer = _Trainer(result, whole, recorded)
     for event in events:
         if event.name in size or event.name in whole:
             getattr(trainer, event.what)(event)
@@ -91,8 +91,8 @@ def replay(
 class _Trainer:
     """A *copy* is one gathering of a bucket or a whole tensor. Copies are numbered."""
 
-    def __init__(self, result: Gathers, whole: set[str], compiled: Collection[str]) -> None:
-        self._result, self._whole, self._compiled = result, whole, compiled
+    def __init__(self, result: Gathers, whole: set[str], recorded: Collection[str]) -> None:
+        self._result, self._whole, self._recorded = result, whole, recorded
         self._home = {info.name: i for i, run in enumerate(result.buckets) for info in run}
         self._evicts = len(result.buckets) > buckets.WINDOW
         self._copies = 0
@@ -103,7 +103,7 @@ class _Trainer:
 
     def read(self, event: Event) -> None:
         name = event.name
-        if name in self._compiled:
+        if name in self._recorded:
             self._last[name] = self._tile(event)
             return
         if name not in self._loans:

@@ -8,8 +8,8 @@ import numpy as np
 
 from nbdist.plan import Device, Layout, ParamInfo, Served
 from nbdist.planner import shards
-from nbdist.planner.division import divide
-from nbdist.planner.step import Step
+from nbdist.planner.step import PlannedStep
+from nbdist.planner.work_share import work_share
 from nbdist.ps.prediction import mode_of
 
 KINDS = ("parameter", "gradient", "optimizer")
@@ -32,7 +32,7 @@ class Memory:
         return max([trainer, *(int(held.sum()) for held in self.elsewhere.values())])
 
 
-def account(step: Step) -> Memory:
+def account(step: PlannedStep) -> Memory:
     mesh, workers = step.mesh, step.workers
     trainers = np.zeros((mesh.size, len(KINDS)), np.int64)
     elsewhere: dict[Device, np.ndarray] = defaultdict(lambda: np.zeros(len(KINDS), np.int64))
@@ -67,7 +67,7 @@ def account(step: Step) -> Memory:
     return Memory(trainers, dict(elsewhere), working)
 
 
-def _rates(step: Step, info: ParamInfo, served: Served | None = None) -> np.ndarray:
+def _rates(step: PlannedStep, info: ParamInfo, served: Served | None = None) -> np.ndarray:
     """Bytes of each kind: for each element that is held, and once for each shard or block."""
     state, gradient, sparse = step.state(info), info.itemsize * step.trains(info), 0
     if served is not None and mode_of(served, step.plan) == "async":
@@ -78,8 +78,8 @@ def _rates(step: Step, info: ParamInfo, served: Served | None = None) -> np.ndar
     return np.array([[info.itemsize, gradient, state.per_element], [0, sparse, state.fixed]])
 
 
-def _activations(step: Step) -> int:
+def _activations(step: PlannedStep) -> int:
     """Along model axes a trainer has the whole group's rows, of which it holds the pieces."""
     if step.completion is None:
         return step.trace.activations
-    return round(step.trace.activations * divide(step.completion).activations)
+    return round(step.trace.activations * work_share(step.completion).activations)

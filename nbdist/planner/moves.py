@@ -6,7 +6,7 @@ from nbdist.plan import Layout, Mesh, ParamInfo, Served
 from nbdist.planner import shards
 from nbdist.planner.explanation import Explanation
 from nbdist.planner.optimizer_state import StateSize
-from nbdist.planner.step import Step
+from nbdist.planner.step import PlannedStep
 from nbdist.ps.prediction import mode_of
 from nbdist.sharding.tiles import lacking, tiles_of
 
@@ -18,7 +18,7 @@ def move_bytes(old: Explanation, new: Explanation) -> int:
     return sum(_move(info, old.step, new.step) for info in old.params if info.kind != "table")
 
 
-def _move(info: ParamInfo, old: Step, new: Step) -> int:
+def _move(info: ParamInfo, old: PlannedStep, new: PlannedStep) -> int:
     source, goal = old.target.placements[info.name], new.target.placements[info.name]
     state = old.state(info)
     if isinstance(source, Layout) and isinstance(goal, Layout):

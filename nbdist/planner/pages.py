@@ -1,8 +1,11 @@
 """A few tables and sentences, shown as plain text or as HTML. All content is text in both."""
 
 import html
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+
+from nbdist.plan import Mesh
 
 
 def _escape(text: str) -> str:
@@ -11,7 +14,7 @@ def _escape(text: str) -> str:
 
 
 @dataclass(frozen=True)
-class Table:
+class PageTable:
     """``align`` has "<" or ">" for each column. In HTML, the rows in ``alarming`` stand out."""
 
     header: Sequence[str]
@@ -44,7 +47,7 @@ class Page:
     """Each part is a table, some lines of text, or one text that keeps its layout."""
 
     title: str
-    parts: Sequence[Table | Sequence[str] | str]
+    parts: Sequence[PageTable | Sequence[str] | str]
 
     def text(self) -> str:
         return "\n\n".join(filter(None, [self.title, *map(_text, self.parts)]))
@@ -53,15 +56,24 @@ class Page:
         return f"<div><b>{_escape(self.title)}</b>{''.join(map(_html, self.parts))}</div>"
 
 
-def _text(part: Table | Sequence[str]) -> str:
-    if isinstance(part, Table):
+def _text(part: PageTable | Sequence[str]) -> str:
+    if isinstance(part, PageTable):
         return part.text()
     return part if isinstance(part, str) else "\n".join(part)
 
 
-def _html(part: Table | Sequence[str]) -> str:
-    if isinstance(part, Table):
+def _html(part: PageTable | Sequence[str]) -> str:
+    if isinstance(part, PageTable):
         return part.html()
     if isinstance(part, str):
         return f'<pre style="margin:0.6em 0">{_escape(part)}</pre>'
     return "".join(f"<div>{_escape(line)}</div>" for line in part)
+
+
+def mesh_text(mesh: Mesh) -> str:
+    return " × ".join(f"{axis}={size}" for axis, size in mesh.axes)
+
+
+def family(name: str) -> str:
+    """The glob for a parameter and its like in other layers, such as ``blocks.*.fc1.weight``."""
+    return re.sub(r"(?<![^.])\d+(?=\.)", "*", name, count=1)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
-from nbdist.plan import Layout, Mesh, ParamInfo
+from nbdist.plan import Layout, ParamInfo
 from nbdist.plan.errors import literal
-from nbdist.planner.pages import Page, Table
+from nbdist.planner.pages import Page, PageTable, family, mesh_text
 from nbdist.traffic import format_bytes
 
 if TYPE_CHECKING:
@@ -38,21 +37,12 @@ def explanation(found: Explanation) -> Page:
     return Page(title, [_parameters(found), _others(found), _workers(found), summary, remarks])
 
 
-def mesh_text(mesh: Mesh) -> str:
-    return " × ".join(f"{axis}={size}" for axis, size in mesh.axes)
-
-
-def family(name: str) -> str:
-    """The glob for a parameter and its like in other layers, such as ``blocks.*.fc1.weight``."""
-    return re.sub(r"(?<![^.])\d+(?=\.)", "*", name, count=1)
-
-
 def _few(sentences: Sequence[str], attribute: str) -> list[str]:
     more = len(sentences) - _MOST_SENTENCES
     return [*sentences[:_MOST_SENTENCES], *[f"... and {more} more in .{attribute}"] * (more > 0)]
 
 
-def _parameters(found: Explanation) -> Table:
+def _parameters(found: Explanation) -> PageTable:
     sent, resolved = found.traffic.by("tensor"), found.step.target.resolved
     layouts, lines = found.layouts, dict[tuple[Any, ...], list[ParamInfo]]()
     for info in found.params:
@@ -82,10 +72,10 @@ def _parameters(found: Explanation) -> Table:
     if rest := [key for key in lines if key not in shown]:
         count, total = sum(len(lines[key]) for key in rest), sum(totals[key] for key in rest)
         rows.append([f"{count:,} lighter ones", "", "", "see .placements", "", format_bytes(total)])
-    return Table(("parameter", "shape", "size", "placement", "", "traffic"), "<<><<>", rows)
+    return PageTable(("parameter", "shape", "size", "placement", "", "traffic"), "<<><<>", rows)
 
 
-def _others(found: Explanation) -> Table | Sequence[str]:
+def _others(found: Explanation) -> PageTable | Sequence[str]:
     """The heaviest of what is not a parameter."""
     names, lines = {info.name for info in found.params}, dict[str, dict[str, int]]()
     for name, size in found.traffic.by("tensor").items():
@@ -99,10 +89,10 @@ def _others(found: Explanation) -> Table | Sequence[str]:
         ]
         for glob, sizes in ranked[:_MOST_SENTENCES]
     ]
-    return Table(("heaviest activations and buffers", "traffic"), "<>", rows) if rows else ()
+    return PageTable(("heaviest activations and buffers", "traffic"), "<>", rows) if rows else ()
 
 
-def _workers(found: Explanation) -> Table:
+def _workers(found: Explanation) -> PageTable:
     sent, received = found.traffic.by("src"), found.traffic.by("dst")
 
     def cells(name: str) -> tuple[bool, list[str]]:
@@ -116,4 +106,4 @@ def _workers(found: Explanation) -> Table:
     if len(rows) > 12:
         rows[8:-3] = [["...", *[""] * 5]]
     header = "each worker", "parameters", "gradients", "optimizer", "sends", "receives"
-    return Table(header, "<>>>>>", rows)
+    return PageTable(header, "<>>>>>", rows)

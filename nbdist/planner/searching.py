@@ -4,7 +4,7 @@ The constraints, and where each is kept:
 
 - The user's pins stand: `Space` only adds entries for other parameters, before the user's.
 - The plan is one that a job accepts: `Study.complete` is the job's own validation.
-- No device's estimated peak is over the limit: `_Weigher.ladder` shards just enough, and `run`
+- No device's estimated peak is over the limit: `_Evaluator.by_size` shards just enough, and `run`
   works the winner out again from its written plan.
 
 Meshes and model-axis splits are few, and are enumerated. Along data axes, every tensor trades bytes
@@ -27,8 +27,7 @@ from nbdist.plan import ParamInfo, Plan, PlanError, Workers
 from nbdist.planner import memory, space
 from nbdist.planner.explanation import Explanation
 from nbdist.planner.hardware import Hardware
-from nbdist.planner.pages import Page, Table
-from nbdist.planner.report import mesh_text
+from nbdist.planner.pages import Page, PageTable, mesh_text
 from nbdist.planner.timing import StepTime, estimate, format_time
 from nbdist.traffic import format_bytes
 
@@ -36,7 +35,7 @@ if TYPE_CHECKING:
     from nbdist.planner.study import Study
 
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
-_MOST_RUNGS = 5
+_MOST_SIZE_CLASSES = 5
 _MOST_SHOWN = 10
 
 
@@ -87,7 +86,7 @@ class Search:
         return Page(
             f"Estimates for {count} plan{'s' * (count > 1)} on {hardware} hardware{within}",
             [
-                Table(("plan", "step", "peak", "verdict"), "<>><", rows),
+                PageTable(("plan", "step", "peak", "verdict"), "<>><", rows),
                 [f"... and {more} more in .candidates"] * bool(more),
             ],
         )
@@ -97,26 +96,26 @@ def run(study: Study, workers: Workers, limit: Any, pins: Any, hardware: Any) ->
     hardware = study.hardware(hardware, workers)
     limit = hardware.memory if limit is None else read_size(limit)
     choices = space.Space(study, workers, pins, hardware)
-    weigher = _Weigher(study, workers, hardware, math.inf if limit is None else limit, choices)
-    candidates = [one for base in choices.bases() for one in weigher.weigh(base)]
+    evaluator = _Evaluator(study, workers, hardware, math.inf if limit is None else limit, choices)
+    candidates = [one for base in choices.bases() for one in evaluator.evaluate(base)]
     if not candidates:
         raise choices.refusal or PlanError("No mesh fits these pins.")
     candidates.sort(key=lambda one: one.time.total)
     for winner in candidates:
-        if winner.peak > weigher.limit:
+        if winner.peak > evaluator.limit:
             continue
         explanation = study.explain(winner.plan, workers, hardware)
         winner.peak = explanation.peak
-        if winner.peak <= weigher.limit:
+        if winner.peak <= evaluator.limit:
             for one in candidates:
-                one.verdict = _verdict(one, winner, weigher.limit)
+                one.verdict = _verdict(one, winner, evaluator.limit)
             candidates.remove(winner)
             return Search(explanation, (winner, *candidates), limit)
     least = min(candidates, key=lambda one: one.peak)
     held = study.explain(least.plan, workers, hardware)
     state = max(sum(row.values()) for row in held.memory.values())
     raise PlanError(
-        f"No plan fits in {format_bytes(weigher.limit)} a device. The least memory that would do "
+        f"No plan fits in {format_bytes(evaluator.limit)} a device. The least memory that would do "
         f"is {format_bytes(held.peak)} ({held.peak} bytes), with {least.title}; "
         f"{format_bytes(state)} of it is parameters, gradients and optimizer state. Raise the "
         "limit, add workers, or use a smaller batch or activation checkpointing."
@@ -136,26 +135,26 @@ def read_size(size: Any) -> int:
     return int(count)
 
 
-class _Weigher:
+class _Evaluator:
     def __init__(
         self, study: Study, workers: Workers, hardware: Hardware, limit: float, choices: space.Space
     ) -> None:
         self._study, self._workers, self._hardware = study, workers, hardware
         self.limit, self._choices = limit, choices
 
-    def weigh(self, base: space.Base) -> list[Candidate]:
+    def evaluate(self, base: space.Base) -> list[Candidate]:
         hybrid = base.along == ("shard",) and base.pins.data == ("dp", "shard")
         found = [] if hybrid else [self._candidate(base, base.place, base.target, ())]
         if base.along:
             order = space.shardable(self._choices.free)
-            found += self.ladder(base, order, "sharded", partial(space.sharded, base))
+            found += self.by_size(base, order, "sharded", partial(space.sharded, base))
         if self._workers.servers and base.target.completion is None and not hybrid:
             dense = [info for info in self._choices.free if info.kind == "dense"]
             order = sorted(dense, key=lambda info: -info.nbytes)
-            found += self.ladder(base, order, "on the servers", partial(self._served, base))
+            found += self.by_size(base, order, "on the servers", partial(self._served, base))
         return found
 
-    def ladder(
+    def by_size(
         self,
         base: space.Base,
         order: Sequence[ParamInfo],
@@ -170,7 +169,7 @@ class _Weigher:
             return memory.account(step).peak <= self.limit
 
         drops = [i for i in range(1, len(order)) if order[i - 1].nbytes >= 4 * order[i].nbytes]
-        counts = {*drops[: _MOST_RUNGS - 1], len(order)} - {0}
+        counts = {*drops[: _MOST_SIZE_CLASSES - 1], len(order)} - {0}
         found = []
         try:
             enough = min(filter(fits, counts), default=None) if self.limit < math.inf else None

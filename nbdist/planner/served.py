@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nbdist.plan import Device, ParamInfo, Served, Workers
-from nbdist.planner.step import Step
+from nbdist.planner.step import PlannedStep
 from nbdist.ps import prediction
 from nbdist.ps.tables.hashing import owners
 
@@ -26,13 +26,13 @@ class Exchange(NamedTuple):
     estimated: bool = False
 
 
-class _Anyone(Workers):
+class _AnyTrainer(Workers):
     """One trainer that holds no blocks, and stands for each of the real ones."""
 
     trainer_devices = (Device("any"),)
 
 
-def exchanges(step: Step) -> list[Exchange]:
+def exchanges(step: PlannedStep) -> list[Exchange]:
     found: list[Exchange] = []
     for info, placement in step.served:
         if placement.module is not None:
@@ -48,16 +48,16 @@ def exchanges(step: Step) -> list[Exchange]:
     return [exchange for exchange in found if exchange.bytes]
 
 
-def _blocks(step: Step, info: ParamInfo, placement: Served) -> Iterator[Exchange]:
+def _blocks(step: PlannedStep, info: ParamInfo, placement: Served) -> Iterator[Exchange]:
     """In geo mode, this is the mean over the steps between two exchanges."""
     plan = step.plan
     every = plan.geo_steps if prediction.mode_of(placement, plan) == "geo" else 1
-    for one in prediction.transfers(info, placement, plan, _Anyone(()), step.trains(info)):
+    for one in prediction.transfers(info, placement, plan, _AnyTrainer(()), step.trains(info)):
         holder = one.dst if one.op == "push" else one.src
         yield Exchange(one.phase, one.kind, one.tensor, one.op, holder, one.bytes // every)
 
 
-def _rows(step: Step, info: ParamInfo, placement: Served) -> Iterator[Exchange]:
+def _rows(step: PlannedStep, info: ParamInfo, placement: Served) -> Iterator[Exchange]:
     for lookup in step.trace.lookups[info.name]:
         edges = np.searchsorted(lookup.ids, [block.stop for block in placement.blocks])
         counts = np.diff(edges, prepend=0).tolist()
@@ -69,7 +69,7 @@ def _rows(step: Step, info: ParamInfo, placement: Served) -> Iterator[Exchange]:
                 yield Exchange("backward", "gradient", info.name, "push", *ends, ids + rows, True)
 
 
-def _table(step: Step, info: ParamInfo, placement: Served) -> Iterator[Exchange]:
+def _table(step: PlannedStep, info: ParamInfo, placement: Served) -> Iterator[Exchange]:
     def per_shard(keys: Sequence[int]) -> Iterator[tuple[Device, int]]:
         shards = owners(np.array(keys, np.int64), len(placement.blocks))
         counts = np.bincount(shards, minlength=len(placement.blocks)).tolist()
@@ -88,7 +88,7 @@ def _table(step: Step, info: ParamInfo, placement: Served) -> Iterator[Exchange]
             yield Exchange("backward", "gradient", name, "push", holder, count * row_bytes, True)
 
 
-def _module(step: Step, module: str, device: Device) -> Iterator[Exchange]:
+def _module(step: PlannedStep, module: str, device: Device) -> Iterator[Exchange]:
     for call in step.trace.calls.get(module, ()):
         for phase, edge, op, size in (
             ("forward", "input", "push", call.inputs),

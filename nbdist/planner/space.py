@@ -13,7 +13,7 @@ from nbdist.job.survey import Target
 from nbdist.plan import Layout, Mesh, ParamInfo, Plan, PlanError, Workers, mesh_of, resolve
 from nbdist.plan.syntax import dim_axes
 from nbdist.planner.hardware import Hardware
-from nbdist.planner.report import family
+from nbdist.planner.pages import family
 from nbdist.spmd import presets
 
 if TYPE_CHECKING:

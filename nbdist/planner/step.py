@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from nbdist.job.survey import Target
 from nbdist.plan import Layout, Mesh, ParamInfo, Plan, Served, Workers
 from nbdist.planner import gathers, shards
-from nbdist.planner.division import divide
 from nbdist.planner.optimizer_state import State, StateSize
-from nbdist.planner.trace import Trace
+from nbdist.planner.trace import StepTrace
+from nbdist.planner.work_share import work_share
 
 
 class Reduction(NamedTuple):
@@ -23,13 +23,13 @@ class Reduction(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class PlannedStep:
     """``buffers`` gives the bytes of each of the model's buffers."""
 
     params: tuple[ParamInfo, ...]
     states: Mapping[str, State]
     buffers: Mapping[str, int]
-    trace: Trace
+    trace: StepTrace
     target: Target
     workers: Workers
 
@@ -61,7 +61,7 @@ class Step:
         return frozenset(event.name for event in self.trace.events)
 
     @cached_property
-    def compiled(self) -> frozenset[str]:
+    def recorded(self) -> frozenset[str]:
         """The parameters that only programs for the model axes read, never eager code."""
         if self.completion is None:
             return frozenset()
@@ -72,7 +72,7 @@ class Step:
         """Those on the mesh that both read. The job may send these, and their buckets, twice."""
         if self.completion is None:
             return []
-        fetched = {name for name, _, _ in divide(self.completion).fetches}
+        fetched = {name for name, _, _ in work_share(self.completion).fetches}
         both = fetched & self.completion.eager_reads
         return [info.name for info, _ in self.on_mesh if info.name in both]
 
@@ -81,8 +81,8 @@ class Step:
         layouts = {info.name: layout for info, layout in self.on_mesh}
         events = self.trace.events
         if self.completion is not None:
-            events = tuple(gathers.as_compiled(events, self.compiled, divide(self.completion)))
-        return gathers.replay(events, self.params, layouts, self.mesh, self.compiled)
+            events = tuple(gathers.as_recorded(events, self.recorded, work_share(self.completion)))
+        return gathers.replay(events, self.params, layouts, self.mesh, self.recorded)
 
     @cached_property
     def lockstep(self) -> bool:
@@ -113,7 +113,7 @@ class Step:
         if self.mesh.count(self.mesh.model) == 1:
             return []
         dense = (info for info, _ in self.on_mesh if info.kind == "dense")
-        return [info for info in dense if self.trains(info) and info.name not in self.compiled]
+        return [info for info in dense if self.trains(info) and info.name not in self.recorded]
 
     def touched_rows(self, info: ParamInfo) -> int:
         """How many distinct rows of a sparse embedding or a table one trainer looks up."""

@@ -22,8 +22,8 @@ from nbdist.planner import optimizer_state
 from nbdist.planner.explanation import Explanation
 from nbdist.planner.hardware import Hardware
 from nbdist.planner.skeleton import pickled, skeleton
-from nbdist.planner.step import Step
-from nbdist.planner.trace import Trace
+from nbdist.planner.step import PlannedStep
+from nbdist.planner.trace import StepTrace
 from nbdist.planner.tracer import trace_step
 from nbdist.sharding.parameter import Intercepted
 from nbdist.spmd.dry_run import Loss
@@ -33,7 +33,7 @@ _tracing = threading.RLock()
 """A trace sets modes that are global to the process, and widgets may call from other threads."""
 
 
-class _Absent(nn.Module):
+class _MissingModel(nn.Module):
     """Stands for a model that could not be pickled."""
 
 
@@ -96,7 +96,7 @@ class Study:
     @property
     def model(self) -> nn.Module:
         """A copy of the model, with its parameters on the meta device."""
-        if isinstance(self._found.model, _Absent):
+        if isinstance(self._found.model, _MissingModel):
             raise PlanError(
                 "Model axes can't be completed here, since the model can't be copied to this "
                 "process. Call nbdist.explain on a trainer."
@@ -106,21 +106,21 @@ class Study:
     @property
     def can_split(self) -> bool:
         """Whether there is all that completing a plan with model axes needs."""
-        return self._inputs is not None and not isinstance(self._found.model, _Absent)
+        return self._inputs is not None and not isinstance(self._found.model, _MissingModel)
 
     @cached_property
-    def trace(self) -> Trace:
+    def trace(self) -> StepTrace:
         if self._inputs is None:
-            return Trace.assumed(self.params, "There is no example")
-        if isinstance(self._found.model, _Absent):
-            return Trace.assumed(self.params, "The model can't be copied to this process")
+            return StepTrace.assumed(self.params, "There is no example")
+        if isinstance(self._found.model, _MissingModel):
+            return StepTrace.assumed(self.params, "The model can't be copied to this process")
         with _tracing:
             return trace_step(self.model, self.params, self._inputs, self._loss, self._values)
 
     @cached_property
     def tracer(self) -> spmd.Tracer | None:
         """None without an example."""
-        return self._inputs and spmd.Tracer(self.model, self._inputs)
+        return None if self._inputs is None else spmd.Tracer(self.model, self._inputs)
 
     def explain(
         self, plan: Plan | None, workers: Workers | None = None, hardware: Any = None
@@ -155,8 +155,8 @@ class Study:
         check_placements(self._found, found)
         return found
 
-    def step(self, found: Target, workers: Workers) -> Step:
-        return Step(self.params, self.states, self._buffers, self.trace, found, workers)
+    def step(self, found: Target, workers: Workers) -> PlannedStep:
+        return PlannedStep(self.params, self.states, self._buffers, self.trace, found, workers)
 
     def hardware(self, given: Any, workers: Workers) -> Hardware:
         """By default, a model that is on the CPU and has values is meant for CPUs."""
@@ -174,7 +174,7 @@ class Study:
     def __getstate__(self) -> dict[str, Any]:
         """A model that can't travel is traced here, which is all that data axes need."""
         state = {key: value for key, value in vars(self).items() if key != "tracer"}
-        state |= {"_values": {}, "_found": replace(self._found, model=_Absent())}
+        state |= {"_values": {}, "_found": replace(self._found, model=_MissingModel())}
         state |= {"_inputs": self._inputs and spmd.Example((), {}), "_loss": None}
         try:
             return state | {"_packed": pickled((self.model, self._inputs, self._loss))}

@@ -6,9 +6,9 @@ from math import ceil, log2
 
 from nbdist.plan import Mesh
 from nbdist.planner import served, shards
-from nbdist.planner.division import Division, divide
 from nbdist.planner.hardware import Hardware
-from nbdist.planner.step import Step
+from nbdist.planner.step import PlannedStep
+from nbdist.planner.work_share import WorkShare, work_share
 from nbdist.sharding import buckets
 
 # What nbdist's own Python costs, in kernel launches.
@@ -16,7 +16,7 @@ _PER_STEP = 20
 _PER_GRADIENT = 3
 _PER_INTERCEPTED_READ = 12
 _PER_INTERCEPTED_TENSOR = 15
-_PER_COMPILED_OP = 1.0
+_PER_RECORDED_OP = 1.0
 
 
 @dataclass(frozen=True)
@@ -48,12 +48,12 @@ def format_time(seconds: float) -> str:
     return f"{seconds * 1e3:.3g} ms" if seconds < 0.9995 else f"{seconds:.3g} s"
 
 
-def estimate(step: Step, hardware: Hardware) -> StepTime:
-    links = _Links(step.mesh, hardware)
+def estimate(step: PlannedStep, hardware: Hardware) -> StepTime:
+    network = _Network(step.mesh, hardware)
     compute = _compute(step, hardware)
-    overlapping = _data_axes(step, links) + _servers(step, hardware)
+    overlapping = _data_axes(step, network) + _servers(step, hardware)
     hidden = hardware.overlap * min(compute, overlapping)
-    exposed = overlapping - hidden + _model_axes(step, links) + _exchanges(step, links)
+    exposed = overlapping - hidden + _model_axes(step, network) + _exchanges(step, network)
     return StepTime(compute, _optimizer(step, hardware), exposed, hidden, hardware)
 
 
@@ -62,17 +62,17 @@ def _kernels(hardware: Hardware, launches: float, seconds: float) -> float:
     return launching + seconds - hardware.overlap * min(launching, seconds)
 
 
-def _compute(step: Step, hardware: Hardware) -> float:
+def _compute(step: PlannedStep, hardware: Hardware) -> float:
     """Forward and backward, and the copies into and out of buckets."""
     mesh, work = step.mesh, step.trace.work
-    share = Division() if step.completion is None else divide(step.completion)
+    share = WorkShare() if step.completion is None else work_share(step.completion)
     weights = tiles = 0
     for info, layout in step.on_mesh:
         passes = (info.name in step.read) * (2 + step.trains(info)) * (info.kind == "dense")
         weights += passes * info.nbytes
         tiles += passes * shards.tile_elements(layout, info.shape, mesh) * info.itemsize
     touched = max(work.touched - weights, 0) * share.activations + min(tiles, work.touched)
-    launches = work.ops * (1 + _PER_COMPILED_OP * (step.completion is not None)) + _PER_STEP
+    launches = work.ops * (1 + _PER_RECORDED_OP * (step.completion is not None)) + _PER_STEP
     for info, layout, scattered, summed in step.reductions():
         if scattered or summed:
             touched += 4 * shards.tile_elements(layout, info.shape, mesh) * info.itemsize
@@ -89,7 +89,7 @@ def _compute(step: Step, hardware: Hardware) -> float:
     )
 
 
-def _optimizer(step: Step, hardware: Hardware) -> float:
+def _optimizer(step: PlannedStep, hardware: Hardware) -> float:
     """The update of a trainer's own tensors, or of the busiest server's if that takes longer."""
     launches: dict[str, float] = defaultdict(float)
     touched: dict[str, float] = defaultdict(float)
@@ -112,7 +112,7 @@ def _optimizer(step: Step, hardware: Hardware) -> float:
     return max((_kernels(hardware, launches[w], touched[w] / rate) for w in touched), default=0.0)
 
 
-class _Links:
+class _Network:
     """Ring collectives. A ring that leaves its host is as slow as the network."""
 
     def __init__(self, mesh: Mesh, hardware: Hardware) -> None:
@@ -142,13 +142,13 @@ class _Links:
         return len({rank // (self.hardware.host_size or self.mesh.size) for rank in members})
 
 
-def _data_axes(step: Step, links: _Links) -> float:
+def _data_axes(step: PlannedStep, network: _Network) -> float:
     mesh, gathers, seconds = step.mesh, step.gathers, 0.0
-    everyone = links.along(tuple(mesh.sizes))
+    everyone = network.along(tuple(mesh.sizes))
     layouts = {info.name: layout for info, layout in step.on_mesh}
     for (bucket, _), times in gathers.fetches.items():
         axes = shards.cutting(layouts[gathers.buckets[bucket][0].name], mesh)[0]
-        once = links.ring(links.along(axes), gathers.sizes[bucket]) + links.exchange(everyone)
+        once = network.ring(network.along(axes), gathers.sizes[bucket]) + network.exchange(everyone)
         seconds += times * once
     sizes: Counter[tuple[tuple[str, ...], tuple[str, ...]]] = Counter()
     for info, layout, scattered, summed in step.reductions():
@@ -158,44 +158,44 @@ def _data_axes(step: Step, links: _Links) -> float:
             calls = size / max(sum(gathers.sizes), 1) * len(gathers.sizes)
         else:
             calls = 1 + ceil(max(size - buckets.MIB, 0) / buckets.REPLICATED_BUCKET)
-        seconds += links.ring(links.along(scattered), size, calls)
-        seconds += links.ring(links.along(summed), size / mesh.count(scattered), calls, laps=2)
+        seconds += network.ring(network.along(scattered), size, calls)
+        seconds += network.ring(network.along(summed), size / mesh.count(scattered), calls, laps=2)
     for info, _ in step.on_mesh:
         if info.kind == "sparse" and step.trains(info):
             size = mesh.size * step.touched_rows(info) * info.nbytes // max(info.rows, 1)
-            seconds += links.ring(everyone, size, calls=3)
+            seconds += network.ring(everyone, size, calls=3)
     return seconds
 
 
-def _model_axes(step: Step, links: _Links) -> float:
+def _model_axes(step: PlannedStep, network: _Network) -> float:
     """These lie on the critical path."""
     if step.completion is None:
         return 0.0
-    seconds, group = 0.0, links.along(step.mesh.model)
-    for op, members, label in divide(step.completion).collectives:
+    seconds, group = 0.0, network.along(step.mesh.model)
+    for op, members, label in work_share(step.completion).collectives:
         size = sum(sum(one) if isinstance(one, tuple) else one for _, one in label.tensors)
         if op == "send":  # one of an exchange with every peer
-            seconds += links.ring(list(members), 2 * size, calls=1 / (len(group) - 1))
+            seconds += network.ring(list(members), 2 * size, calls=1 / (len(group) - 1))
         else:
-            seconds += links.ring(list(members), size, laps=2 if op == "all_reduce" else 1)
+            seconds += network.ring(list(members), size, laps=2 if op == "all_reduce" else 1)
     own = sum(info.nbytes for info in step.own_gradients())
-    seconds += links.ring(group, own, ceil(own / buckets.REPLICATED_BUCKET), laps=2)
+    seconds += network.ring(group, own, ceil(own / buckets.REPLICATED_BUCKET), laps=2)
     sizes = {info.name: info.nbytes for info in step.params}
     for (name, _), times in step.gathers.wholes.items():
-        seconds += links.ring(group, sizes[name] * times, times)
-    return seconds + 3 * links.exchange(group)
+        seconds += network.ring(group, sizes[name] * times, times)
+    return seconds + 3 * network.exchange(group)
 
 
-def _exchanges(step: Step, links: _Links) -> float:
+def _exchanges(step: PlannedStep, network: _Network) -> float:
     """The trainers agree on the end of backward and on the step, and trainer0 sends its buffers."""
-    everyone = links.along(tuple(step.mesh.sizes))
+    everyone = network.along(tuple(step.mesh.sizes))
     if not step.lockstep:
         return 0.0
-    spread = sum(step.buffers.values()) / links.hardware.bandwidth * ceil(log2(len(everyone)))
-    return (2 + bool(step.buffers)) * links.exchange(everyone) + spread
+    spread = sum(step.buffers.values()) / network.hardware.bandwidth * ceil(log2(len(everyone)))
+    return (2 + bool(step.buffers)) * network.exchange(everyone) + spread
 
 
-def _servers(step: Step, hardware: Hardware) -> float:
+def _servers(step: PlannedStep, hardware: Hardware) -> float:
     """A holder's link carries its exchanges with every trainer, and a trainer's all of its own."""
     loads: Counter[str] = Counter()
     messages = set()

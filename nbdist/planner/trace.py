@@ -30,7 +30,7 @@ class Lookup(NamedTuple):
     distinct: bool = True
 
 
-class Work(NamedTuple):
+class KernelCounts(NamedTuple):
     """Kernels, their floating-point operations at full and half precision, and bytes touched."""
 
     ops: float = 0
@@ -39,7 +39,7 @@ class Work(NamedTuple):
     touched: float = 0
 
 
-class Call(NamedTuple):
+class ModuleCall(NamedTuple):
     """The bytes of a module's inputs and outputs in one call, and of their gradients."""
 
     inputs: int
@@ -49,21 +49,21 @@ class Call(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Trace:
-    """``doubt`` says why this was not taken from the model as it is, if so."""
+class StepTrace:
+    """``caveat`` says why this was not taken from the model as it is, if so."""
 
     events: tuple[Event, ...]
     trained: frozenset[str]
     """The parameters that get a gradient."""
     lookups: dict[str, list[Lookup]] = field(default_factory=dict)
-    calls: dict[str, list[Call]] = field(default_factory=dict)
-    work: Work = field(default_factory=Work)
+    calls: dict[str, list[ModuleCall]] = field(default_factory=dict)
+    work: KernelCounts = field(default_factory=KernelCounts)
     activations: int = 0
     """The most bytes that forward and backward hold at once, beside the parameters' own."""
-    doubt: str | None = None
+    caveat: str | None = None
 
     @classmethod
-    def assumed(cls, params: Sequence[ParamInfo], why: str) -> "Trace":
+    def assumed(cls, params: Sequence[ParamInfo], why: str) -> "StepTrace":
         """A step that reads each parameter once, in order, and needs its matrices in backward."""
         names = [info.name for info in params if info.kind != "table"]
         saved = {info.name for info in params if len(info.shape) > 1 and info.kind == "dense"}
@@ -74,5 +74,5 @@ class Trace:
                 events.append(Event("save", name, "forward", ticket=ticket))
                 unpacks.append(Event("unpack", name, "backward", ticket=ticket))
         trained = frozenset(info.name for info in params if info.requires_grad)
-        doubt = f"{why}, so each parameter is taken to be used once, and compute is left out."
-        return cls((*events, *reversed(unpacks)), trained, doubt=doubt)
+        caveat = f"{why}, so each parameter is taken to be used once, and compute is left out."
+        return cls((*events, *reversed(unpacks)), trained, caveat=caveat)

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from nbdist._torch import autograd, tracing
 from nbdist._torch import planner as private
 from nbdist.plan import ParamInfo, PlanError
-from nbdist.planner.trace import Call, Event, Lookup, Trace, Work
+from nbdist.planner.trace import Event, KernelCounts, Lookup, ModuleCall, StepTrace
 from nbdist.ps.tables import DynamicEmbedding
 from nbdist.sharding import parameter
 from nbdist.spmd import Example
@@ -36,7 +36,7 @@ def trace_step(
     example: Example,
     loss: Loss | None,
     values: Mapping[str, Tensor],
-) -> Trace:
+) -> StepTrace:
     """``model`` is a skeleton, and ``values`` are the original's where those can be read."""
     try:
         with private.fakes() as fake:
@@ -46,7 +46,7 @@ def trace_step(
     needs_values = isinstance(failure, private.NEEDS_VALUES)
     if sum(info.nbytes for info in params) > LARGEST_REAL:
         why = "branches on its values" if needs_values else f"failed ({_brief(failure)})"
-        return Trace.assumed(params, f"The model {why} and is too large to run")
+        return StepTrace.assumed(params, f"The model {why} and is too large to run")
 
     def real(name: str | None, like: Tensor) -> Tensor:
         if name is not None and name in values:
@@ -56,19 +56,21 @@ def trace_step(
 
     try:
         trace = _FakeTensorRun(model, params, real).run(example, loss)
-    except _Foreign:
-        return Trace.assumed(params, "The model uses parameters from outside its modules")
+    except _ForeignParameter:
+        return StepTrace.assumed(params, "The model uses parameters from outside its modules")
     except Exception as error:
         raise PlanError(
             f"The model does not run on the example: {_brief(error)}. Give one trainer's batch, "
             "as a tuple of args or a dict of kwargs."
         ) from error
     weights = "its present" if values else "random"
-    doubt = f"The model depends on its values, so this holds for the example and {weights} weights."
-    return replace(trace, doubt=doubt)
+    caveat = (
+        f"The model depends on its values, so this holds for the example and {weights} weights."
+    )
+    return replace(trace, caveat=caveat)
 
 
-class _Foreign(Exception):
+class _ForeignParameter(Exception):
     """Backward would reach a parameter that is not the copy's."""
 
 
@@ -90,7 +92,7 @@ class _FakeTensorRun(DryRun):
         self._tickets = itertools.count()
         self._events: list[Event] = []
         self._lookups: dict[str, list[Lookup]] = defaultdict(list)
-        self._calls: dict[str, list[Call]] = defaultdict(list)
+        self._calls: dict[str, list[ModuleCall]] = defaultdict(list)
         for name, param in self.model.named_parameters():
             if param.requires_grad:  # a custom Function is given the parameter itself
                 param.register_post_accumulate_grad_hook(partial(self._arrived, name))
@@ -101,14 +103,14 @@ class _FakeTensorRun(DryRun):
             if not isinstance(module, torch.jit.ScriptModule):
                 vars(module)["forward"] = self._noting(name, module.forward)
 
-    def run(self, example: Example, loss: Loss | None) -> Trace:
+    def run(self, example: Example, loss: Loss | None) -> StepTrace:
         hooks = torch.autograd.graph.saved_tensors_hooks(self._pack, lambda unpack: unpack())
         elsewhere = torch.get_default_device().type != "cpu"
         with (
             self.device if elsewhere else contextlib.nullcontext(),
             warnings.catch_warnings(action="ignore"),
             self.step(example) as (args, kwargs),
-            private.Tally() as tally,
+            private.KernelCounter() as counter,
         ):
             with hooks, self.autocast(example):
                 output = self.model(*args, **kwargs)
@@ -116,9 +118,9 @@ class _FakeTensorRun(DryRun):
             del output
             _refuse_foreign(roots, set(map(id, self.model.parameters())))
             torch.autograd.backward(roots, [torch.ones_like(root) for root in roots])
-        work = Work(tally.ops, tally.flops, tally.half_flops, tally.touched)
+        work = KernelCounts(counter.ops, counter.flops, counter.half_flops, counter.touched)
         found = tuple(self._events), frozenset(self.trained), dict(self._lookups)
-        return Trace(*found, dict(self._calls), work, tally.peak)
+        return StepTrace(*found, dict(self._calls), work, counter.peak)
 
     def call(self, func: Any, args: Any, kwargs: Any) -> Any:
         if func in (F.embedding, F.embedding_bag) and isinstance(args[1], StandIn):
@@ -191,7 +193,7 @@ class _FakeTensorRun(DryRun):
         ]
         sizes = [sum(t.numel() * t.itemsize for t in end) for end in ends]
         grads = [sum(t.numel() * t.itemsize for t in end if t.requires_grad) for end in ends]
-        self._calls[name].append(Call(*sizes, *grads))
+        self._calls[name].append(ModuleCall(*sizes, *grads))
 
 
 def _ids(ids: Tensor, distinct: bool, rows: int | None = None) -> tuple[int, ...]:
@@ -210,7 +212,7 @@ def _refuse_foreign(roots: Sequence[Tensor], own: set[int]) -> None:
         node: Any = stack.pop()
         leaf = getattr(node, "variable", None)
         if isinstance(leaf, nn.Parameter) and id(leaf) not in own:
-            raise _Foreign
+            raise _ForeignParameter
         earlier = {edge for edge, _ in node.next_functions if edge is not None} - seen
         seen |= earlier
         stack += earlier

@@ -9,25 +9,25 @@ import numpy as np
 
 from nbdist.plan import Layout, Mesh, ParamInfo
 from nbdist.planner import served, shards
-from nbdist.planner.step import Step
+from nbdist.planner.step import PlannedStep
 from nbdist.sharding import tiles
 from nbdist.traffic import Label, Prediction, Traffic
 
 _ID_BYTES = 8
 
 
-def predict(step: Step, memory: Mapping[str, Mapping[str, int]]) -> Traffic:
-    ledger = _Ledger(step)
-    ledger.gathers()
-    ledger.model_axes()
-    ledger.gradients()
-    ledger.buffers()
-    ledger.servers()
-    return ledger.prediction.build(memory)
+def predict(step: PlannedStep, memory: Mapping[str, Mapping[str, int]]) -> Traffic:
+    builder = _TrafficBuilder(step)
+    builder.gathers()
+    builder.model_axes()
+    builder.gradients()
+    builder.buffers()
+    builder.servers()
+    return builder.prediction.build(memory)
 
 
-class _Ledger:
-    def __init__(self, step: Step) -> None:
+class _TrafficBuilder:
+    def __init__(self, step: PlannedStep) -> None:
         self._step, self._mesh = step, step.mesh
         self._names = np.array([device.worker for device in step.workers.trainer_devices])
         self._devices = np.array(step.workers.trainers)

@@ -17,11 +17,11 @@ def work(x):
 
 def test_fakes_give_the_shapes_and_counts_of_real_tensors():
     real = torch.ones(3, 4)
-    with planner.Tally() as expected:
+    with planner.KernelCounter() as expected:
         wanted = work(real)
     with planner.fakes() as fake:
         x = fake(real)
-        with planner.Tally() as tally:
+        with planner.KernelCounter() as counter:
             got = work(x)
         assert planner.storage_id(x.t()) == planner.storage_id(x) != planner.storage_id(x + 1)
         with pytest.raises(planner.NEEDS_VALUES):
@@ -29,20 +29,24 @@ def test_fakes_give_the_shapes_and_counts_of_real_tensors():
     for ours, theirs in zip(got, wanted, strict=True):
         assert planner.is_fake(ours) and ours.device == theirs.device
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-    assert tally.flops == expected.flops == 2 * 2 * 4 * 3 * 4
-    assert (tally.ops, tally.touched, tally.peak) == (expected.ops, expected.touched, expected.peak)
+    assert counter.flops == expected.flops == 2 * 2 * 4 * 3 * 4
+    assert (counter.ops, counter.touched, counter.peak) == (
+        expected.ops,
+        expected.touched,
+        expected.peak,
+    )
 
 
 def test_the_peak_counts_only_what_is_alive():
     x = torch.ones(100)
-    with planner.Tally() as tally:
+    with planner.KernelCounter() as counter:
         for _ in range(5):
             x = x + 1
-    assert tally.peak == 800
+    assert counter.peak == 800
 
 
 def test_attention_on_the_cpu_has_flops():
     q = torch.ones(1, 2, 8, 4)
-    with planner.Tally() as tally:
+    with planner.KernelCounter() as counter:
         F.scaled_dot_product_attention(q, q, q)
-    assert tally.flops == 2 * 2 * (2 * 8 * 8 * 4)
+    assert counter.flops == 2 * 2 * (2 * 8 * 8 * 4)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from nbdist.planner import shards
 
 
-class Division(NamedTuple):
+class WorkShare(NamedTuple):
     """A share is 1 if the work is split evenly, and the model group's size if it is not split."""
 
     flops: float = 1
@@ -23,7 +23,7 @@ class Division(NamedTuple):
 
 
 @lru_cache(maxsize=4)
-def divide(completion: Any) -> Division:
+def work_share(completion: Any) -> WorkShare:
     mesh = completion.mesh
     axes, copied = [axis for axis in mesh.model if mesh.sizes[axis] > 1], set()
     whole = local = whole_flops = local_flops = 0
@@ -39,7 +39,7 @@ def divide(completion: Any) -> Division:
             if per_trainer:
                 whole += prod(shape) * dtype.itemsize
                 local += shards.tile_elements(layout, shape, mesh) * dtype.itemsize
-    return Division(
+    return WorkShare(
         local_flops / whole_flops if whole_flops else 1,
         local * mesh.count(mesh.model) / whole if whole else 1,
         tuple(completion.collectives(0)),
