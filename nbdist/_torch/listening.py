@@ -1,4 +1,4 @@
-"""Hearing of the calls that a `TorchFunctionMode` never sees, through private PyTorch APIs."""
+"""Intercepts the calls that a `TorchFunctionMode` never sees, by patching private PyTorch APIs."""
 
 import functools
 import sys
@@ -19,7 +19,7 @@ class CallListener(Protocol):
     def function(self, cls: type, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
 
     def before_function(self) -> None:
-        """A Function's inputs are about to join the graph. Its call may have passed us by."""
+        """A Function's inputs are about to join the graph. `function` may have missed it."""
 
     def in_function(self, cls: type, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Run the ``forward`` or ``setup_context`` of the Function that was just announced."""
@@ -45,7 +45,7 @@ _patches = 0
 
 
 def listener() -> Any:
-    """Whoever is `listening` on this thread, or None."""
+    """The listener that `listening` has installed on this thread, or None."""
     return getattr(_local, "listener", None)
 
 

@@ -108,7 +108,7 @@ def _cost(op: Op, forms: tuple[Form, ...], cuts: Cuts, mesh: Mesh, batches: int)
 def _joins(
     op: Op, forms: tuple[Form, ...], cuts: Cuts
 ) -> tuple[list[int | None], dict[int, tuple[int, int]]]:
-    """The join of each operand and output. With no label to join along, the batches take turns."""
+    """The join of each operand and output. With no label to join along, it runs once a batch."""
     signature, random = op.signature, op.signature.rule.random
     varying = [index for index, form in enumerate(forms) if form.join is not None]
     if not varying and not random:

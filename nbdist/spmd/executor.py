@@ -115,7 +115,7 @@ class Executor:
     ) -> tuple[ProgramSet, set[str], bytes, int]:
         """One exchange: the programs for all trainers' graphs, their barriers, a tag and a seed.
 
-        The trainers of a group hear the same messages, so they all remember the same graphs.
+        The trainers of a group get the same messages, so they all cache the same graphs.
         """
         self.rounds += 1
         seed = int(torch.randint(1 << 62, (), device="cpu")) if graph.random else 0

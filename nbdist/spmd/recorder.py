@@ -66,7 +66,7 @@ class Runner(Protocol):
         """Compute the outputs. With a ``barrier``, go on until all trainers have come to it."""
 
     def watch(self, tensor: Tensor, name: str) -> None:
-        """Part of this output's gradient will pass it by."""
+        """Later ops of the graph used this output, so a hook on it would miss their gradient."""
 
     def report(self, fallback: Fallback) -> None: ...
 
@@ -321,7 +321,10 @@ class Recorder(TorchFunctionMode):
             return
         self.flush("the start of a checkpoint")
         steps = start(partial(self.runner.again, function))
-        with set_checkpoint_early_stop(False), self._pause():  # all must make all collectives
+        with (
+            set_checkpoint_early_stop(False),
+            self._pause(),
+        ):  # so that all trainers recompute alike
             next(steps)
         try:
             yield

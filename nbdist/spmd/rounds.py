@@ -1,4 +1,4 @@
-"""The edges of a round: trainers pool their inputs, and each gets back the outputs of its rows."""
+"""A round is one run of the trainers' tapes: it all-gathers inputs, and sends each its outputs."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -171,7 +171,7 @@ def _refuse_what_would_be_wrong(round: Round) -> None:
 
 
 class JoinToken(torch.autograd.Function):
-    """The identity, but its backward pass also reaches the token."""
+    """The identity, with an autograd edge to the token, so that backward visits every round."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, token: Tensor) -> Tensor:

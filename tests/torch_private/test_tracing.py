@@ -11,15 +11,15 @@ from nbdist._torch import tracing
 
 
 def test_a_storageless_tensor_refuses_reads_and_can_become_a_real_one():
-    hollow = tracing.without_storage(
+    empty = tracing.without_storage(
         tracing.Storageless, (2,), (1,), torch.float32, torch.device("cpu")
     )
     with pytest.raises(RuntimeError, match="has not been computed"):
-        hollow + 1
+        empty + 1
     leaf = torch.ones(2, requires_grad=True)
-    tracing.become(hollow, leaf * 3)
-    hollow.sum().backward()
-    assert type(hollow) is torch.Tensor
+    tracing.become(empty, leaf * 3)
+    empty.sum().backward()
+    assert type(empty) is torch.Tensor
     assert leaf.grad.tolist() == [3, 3]
 
 
