@@ -56,15 +56,15 @@ def time_ours(transport: str, whole_loop: bool) -> float:
     model, x = network(), torch.randn(1, WIDTH)
     optimizer = torch.optim.SGD(model.parameters(), LR)
     job = nbdist.distribute(model, optimizer, nbdist.Plan(place={"*": "ps0"}))
-    store, grads = job.slots[0].store, [torch.randn(WIDTH, WIDTH) for _ in job.slots]
+    store, grads = job.state.slots[0].store, [torch.randn(WIDTH, WIDTH) for _ in job.state.slots]
 
     def exchange():
-        for slot, grad in zip(job.slots, grads, strict=True):
+        for slot, grad in zip(job.state.slots, grads, strict=True):
             store.write_grad(slot, None)
             store.add_grad(slot, grad, True)
-        store.finish_grads(job.slots)
-        store.commit(job.step, job.groups())
-        touch(store.read(slot) for slot in job.slots)
+        store.finish_grads(job.state.slots)
+        store.commit(job.step, job.state.groups())
+        touch(store.read(slot) for slot in job.state.slots)
 
     def loop():
         model(x).sum().backward()

@@ -6,16 +6,24 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree
+from torch.utils import _foreach_utils, _pytree
 
 unintercepted = torch._C.DisableTorchFunctionSubclass
 """Inside, tensor subclasses' ``__torch_function__`` is not called."""
 
 leaves = _pytree.tree_leaves
+foreach_add_ = torch._foreach_add_
+foreach_copy_ = torch._foreach_copy_
+foreach_max = torch._foreach_max
 foreach_norm = torch._foreach_norm
 foreach_mul_ = torch._foreach_mul_
 foreach_zero_ = torch._foreach_zero_
 unscale_and_check_ = torch._amp_foreach_non_finite_check_and_unscale_
+
+
+def support_foreach(subclass: type[Tensor]) -> None:
+    """Have gradient clipping pass tensors of this class to ``_foreach`` ops, as with DTensor."""
+    _foreach_utils._foreach_supported_types.append(subclass)
 
 
 def after_backward(callback: Callable[[], None]) -> None:

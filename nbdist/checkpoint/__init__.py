@@ -1,7 +1,7 @@
 """Checkpoints that load under any plan, in the format of `torch.distributed.checkpoint`."""
 
-from nbdist.checkpoint.background import autosave, begin, finish, save
+from nbdist.checkpoint.background import Checkpointer
 from nbdist.checkpoint.folder import CheckpointError
-from nbdist.checkpoint.loading import Checkpoint, load
+from nbdist.checkpoint.loading import Checkpoint
 
-__all__ = ["Checkpoint", "CheckpointError", "autosave", "begin", "finish", "load", "save"]
+__all__ = ["Checkpoint", "CheckpointError", "Checkpointer"]

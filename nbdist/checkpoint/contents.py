@@ -6,7 +6,7 @@ import random
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import accumulate, product
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,11 +14,9 @@ from torch import Tensor
 
 from nbdist import comm
 from nbdist.ps.tables import state as table_state
+from nbdist.sharding.state import JobState
 from nbdist.sharding.store import Slot
 from nbdist.sharding.tiles import Tile
-
-if TYPE_CHECKING:
-    from nbdist.job.job import Job
 
 
 @dataclass(frozen=True)
@@ -31,7 +29,7 @@ class Outline:
     """Buffers and extra state, as `torch.nn.Module.load_state_dict` takes them."""
 
     @classmethod
-    def of(cls, job: Job) -> Outline:
+    def of(cls, job: JobState) -> Outline:
         token = table_state.omitted.set(True)
         try:
             rest = job.model.state_dict(keep_vars=True)
@@ -65,7 +63,7 @@ def boxes(tile: Tile, local: Tensor) -> Iterator[tuple[tuple[int, ...], Tensor]]
         yield tuple(start for start, _ in box), local[tuple(span for _, span in box)]
 
 
-def param_groups(job: Job) -> list[dict[str, Any]]:
+def param_groups(job: JobState) -> list[dict[str, Any]]:
     """The optimizer's groups, with names for parameters."""
     return [
         {**group.options, "params": [slot.name for slot in group.slots]} for group in job.groups()

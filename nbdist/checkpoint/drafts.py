@@ -11,36 +11,39 @@ import atexit
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from nbdist import runtime
 from nbdist.checkpoint.folder import CheckpointError
+from nbdist.sharding.state import JobState
 
 if TYPE_CHECKING:
     from nbdist.checkpoint.saving import Draft
-    from nbdist.job.job import Job
 
-_pending: dict[Job, Callable[[], None]] = {}
+
+class _Drafts(dict[JobState, Callable[[], None]]):
+    """The function that commits each job's draft."""
 
 
 def defer(draft: Draft, on_failure: Callable[[CheckpointError], None]) -> None:
-    job = draft.job
+    job, pending = draft.job, runtime.state(_Drafts)
 
     def commit() -> None:
-        if _pending.get(job) is not commit:
+        if pending.get(job) is not commit:
             return
-        del _pending[job]
-        job.on_rest.remove(commit)
+        del pending[job]
+        job.after_step.remove(commit)
         atexit.unregister(commit)
         try:
             draft.commit()
         except CheckpointError as error:
             on_failure(error)
 
-    job.on_rest.append(commit)
+    job.after_step.append(commit)
     atexit.register(commit)
-    _pending[job] = commit
+    pending[job] = commit
 
 
-def commit_pending(job: Job) -> None:
+def commit_pending(job: JobState) -> None:
     """Commit this job's draft, and any that a job left behind when its cell was run again."""
-    for owner, commit in list(_pending.items()):
+    for owner, commit in list(runtime.state(_Drafts).items()):
         if owner is job or owner.closed:
             commit()

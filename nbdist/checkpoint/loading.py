@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, Protocol
 
 from torch import Tensor
 
@@ -15,16 +15,22 @@ from nbdist import comm
 from nbdist.checkpoint import contents, drafts
 from nbdist.checkpoint.contents import Outline
 from nbdist.checkpoint.folder import CheckpointError, read_manifest, verify
-from nbdist.job import moves
 from nbdist.plan import Plan
 from nbdist.ps.tables import state as table_state
 from nbdist.sharding import coordinator
-from nbdist.sharding.attempt import attempt
-from nbdist.sharding.store import Store
+from nbdist.sharding.agreement import attempt
+from nbdist.sharding.state import JobState
+from nbdist.sharding.store import Source
 
 if TYPE_CHECKING:
     from nbdist.checkpoint.storage import Reader
-    from nbdist.job.job import Job
+
+
+class Transactions(Protocol):
+    """The job's way of changing what its stores hold, on all trainers or on none."""
+
+    def quiesce(self) -> None: ...
+    def restore(self, source: Source, then: Callable[[], None]) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -39,14 +45,15 @@ class Checkpoint:
 
 
 def load(
-    job: Job,
+    job: JobState,
+    mover: Transactions,
     folder: str | PathLike[str],
     extra: Mapping[str, Any] | None = None,
     *,
     weights_only: bool = False,
 ) -> Checkpoint:
     """*Together.* See `Job.load`."""
-    from nbdist.checkpoint.source import Source
+    from nbdist.checkpoint.source import CheckpointSource
     from nbdist.checkpoint.storage import Reader
 
     job.check_open()
@@ -116,9 +123,8 @@ def load(
                 set_objects(*before)
 
     attempt(what, rehearse, CheckpointError)
-    moves.quiesce(job)
-    source = cast(Store, Source(job, reader, outline, keep_state))
-    moves.move(job, job.target, job.slots, conclude, source)
+    mover.quiesce()
+    mover.restore(CheckpointSource(job, reader, outline, keep_state), conclude)
     return Checkpoint(small.step, small.plan, small.extra)
 
 
@@ -180,7 +186,7 @@ def _model_problems(outline: Outline, reader: Reader) -> list[str]:
     return problems + [f"the model lacks {name}" for name in unknown if name not in allowed]
 
 
-def _optimizer_problem(job: Job, reader: Reader) -> str | None:
+def _optimizer_problem(job: JobState, reader: Reader) -> str | None:
     saved, kind = reader.whole(("job",))["optimizer"], type(job.optimizer).__name__
     if saved != kind:
         return f"was saved with {saved or 'no optimizer'}, but this job has {kind}"

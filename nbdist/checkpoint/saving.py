@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -18,16 +18,14 @@ from nbdist.checkpoint import contents, folder, storage
 from nbdist.checkpoint.contents import Outline
 from nbdist.checkpoint.folder import CheckpointError
 from nbdist.checkpoint.storage import Key, Writer, Written
-from nbdist.job import moves
 from nbdist.job.tables import TableStore
 from nbdist.ps.tables import state as table_state
 from nbdist.ps.tables.rows import Rows
-from nbdist.sharding.attempt import attempt
+from nbdist.sharding.agreement import attempt
+from nbdist.sharding.mesh_store import MeshStore
 from nbdist.sharding.reshard import is_elementwise
+from nbdist.sharding.state import JobState
 from nbdist.sharding.tiles import Tile
-
-if TYPE_CHECKING:
-    from nbdist.job.job import Job
 
 _TABLE_CHUNK_BYTES = 16 << 20
 
@@ -36,7 +34,7 @@ _TABLE_CHUNK_BYTES = 16 << 20
 class Draft:
     """A save whose tensors are on disk. It counts for nothing until trainer0 commits it."""
 
-    job: Job
+    job: JobState
     path: Path
     token: str
     written: list[Written]
@@ -61,7 +59,7 @@ class Draft:
             raise CheckpointError(f"Saving to {self.path} failed: {error}") from error
 
 
-def write(job: Job, path: Path, extra: dict[str, Any], *, alone: bool = False) -> Draft | None:
+def write(job: JobState, path: Path, extra: dict[str, Any], *, alone: bool = False) -> Draft | None:
     """*Together*, unless trainer0 does it ``alone``. Returns the draft on trainer0."""
     rank = comm.world().rank
     late = {n: x for n, x in extra.items() if isinstance(x, LRScheduler | torch.amp.GradScaler)}
@@ -77,8 +75,6 @@ def write(job: Job, path: Path, extra: dict[str, Any], *, alone: bool = False) -
         hashes = {name: hashlib.sha256(data).digest() for name, data in states.items()}
         return path, uuid.uuid4().hex[:12], hashes
 
-    if not alone:
-        moves.quiesce(job)
     paths, (token, *_), (first, *_) = zip(*run(prepare), strict=True)
     if len(set(paths)) > 1:
         raise CheckpointError(
@@ -119,8 +115,8 @@ def _serialized(name: str, extra: Any) -> bytes:
         ) from error
 
 
-def _write_mesh(job: Job, outline: Outline, writer: Writer, alone: bool) -> None:
-    store = job.mesh_store
+def _write_mesh(job: JobState, outline: Outline, writer: Writer, alone: bool) -> None:
+    store = cast(MeshStore, job.stores[0])
     for slot in store.slots:
         shard = store.shard(slot)
         tile, key = shard.tiles[store.rank], outline.names[slot][0]
@@ -136,7 +132,7 @@ def _write_mesh(job: Job, outline: Outline, writer: Writer, alone: bool) -> None
 
 
 def _write_shared(
-    job: Job, outline: Outline, writer: Writer, path: Path, token: str
+    job: JobState, outline: Outline, writer: Writer, path: Path, token: str
 ) -> list[Written]:
     """What trainer0 writes for the whole job, and has the servers write."""
     kind = None if job.optimizer is None else type(job.optimizer).__name__
@@ -144,7 +140,7 @@ def _write_shared(
     for name, value in outline.rest.items():
         writer.whole(("model", name), value)
     written: list[Written] = []
-    for store in job.stores:
+    for store in job.stores[1:]:
         if isinstance(store, TableStore):
             for slot in store.slots:
                 table, anchor = store.table(slot), outline.names[slot][0]
@@ -153,7 +149,7 @@ def _write_shared(
                 writer.whole(contents.table_entry(anchor, "progress"), progress)
                 replies = table.ask_all("visit", function=write_rows, args=(path, token, anchor))
                 written += [part for _, part in replies]
-        elif store is not job.mesh_store and store.slots:
+        elif store.slots:
             keys = {slot.name: outline.names[slot][0] for slot in store.slots}
             written += cast(Any, store).visit(write_blocks, path, token, keys)
     return written

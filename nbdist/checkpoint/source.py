@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,31 +13,36 @@ from nbdist import comm
 from nbdist.checkpoint import contents
 from nbdist.checkpoint.contents import Outline
 from nbdist.checkpoint.storage import Key, Reader
+from nbdist.plan import Served
 from nbdist.ps.tables import state as table_state
 from nbdist.ps.tables.spec import Chunk, Progress
-from nbdist.sharding.store import Content, Slot
+from nbdist.sharding.mesh_store import MeshStore
+from nbdist.sharding.state import JobState
+from nbdist.sharding.store import Content, ContentSpec, Slot, Source, specs_of
 from nbdist.sharding.tiles import Tile, shape_of
 
-if TYPE_CHECKING:
-    from nbdist.job.job import Job
 
+class CheckpointSource(Source):
+    """With ``weights_only``, each slot keeps the optimizer state that it has."""
 
-class Source:
-    """Stands in for each slot's store while the slots are staged."""
-
-    def __init__(self, job: Job, reader: Reader, outline: Outline, weights_only: bool) -> None:
-        groups = job.groups() if job.optimizer is not None else []
+    def __init__(self, job: JobState, reader: Reader, outline: Outline, weights_only: bool) -> None:
         self._steps_on_device = {
             slot
-            for group in groups
+            for group in job.groups()
             for slot in group.slots
             if group.options.get("fused") or group.options.get("capturable")
         }
         self._reader, self._names = reader, outline.names
-        self._kept = {slot: slot.store for slot in outline.names} if weights_only else {}
+        self._weights_only = weights_only
 
-    def export(self, slot: Slot) -> Content | None:
-        current = self._kept[slot].export(slot) if slot in self._kept else None
+    def specs(self, slots: Sequence[Slot]) -> list[ContentSpec]:
+        """Trainers read their own shards, so only servers' state has to travel."""
+        served = [s for s in slots if self._weights_only and isinstance(s.placement, Served)]
+        specs = specs_of(served, lambda slot: slot.store)
+        return [replace(specs.get(slot, ContentSpec()), grad=None) for slot in slots]
+
+    def export(self, slot: Slot, spec: ContentSpec) -> Content | None:
+        current = slot.store.export(slot, spec) if self._weights_only else None
         if comm.world().rank != 0:
             return None
         everything = tuple(((0, size),) for size in slot.info.shape)
@@ -46,12 +51,12 @@ class Source:
             return Content(value, None, current.state)
         return Content(value, None, self._state(slot, everything, "cpu"))
 
-    def read_tile(self, slot: Slot, tile: Tile) -> tuple[Tensor, dict[str, Any]]:
-        param = slot.param
+    def read_shard(self, slot: Slot, tile: Tile) -> Content:
+        param, store = slot.param, slot.store
         value = self._tile(self._key(slot), tile, param.dtype, param.device)
-        if slot in self._kept:
-            return value, self._kept[slot].shard(slot).state  # type: ignore[attr-defined]
-        return value, self._state(slot, tile, param.device)
+        if self._weights_only and isinstance(store, MeshStore):
+            return Content(value, None, store.shard(slot).state)
+        return Content(value, None, self._state(slot, tile, param.device))
 
     def saved_table(self, slot: Slot) -> SavedTable:
         return SavedTable(self._reader, self._names[slot][0])

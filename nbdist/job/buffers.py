@@ -69,22 +69,28 @@ class Buffers:
     @torch.no_grad()
     def apply(self) -> None:
         """A buffer that the user has set since stays. Through ``.data``, only values show it."""
-        for got in self._received:
-            if any(b.device != got.own.device for b in got.buffers):
-                continue
-            untouched = _same(_flat(got.buffers), got.own)
-            values = got.own.split(got.sizes), got.first.split(got.sizes)
-            parts = zip(got.buffers, got.versions, *values, strict=True)
-            for buffer, version, own, first in parts:
-                if autograd.version(buffer) == version and (untouched or _same(buffer, own)):
-                    buffer.data.copy_(first.view(buffer.shape))
-        self._received = []
+        received, self._received = self._received, []
+        for got in received:
+            parts = zip(got.buffers, got.versions, got.own.split(got.sizes), strict=True)
+            # A buffer that is visibly changed stands as its old value, and is left out below.
+            intact = [_is_intact(*part) for part in parts]
+            pairs = zip(intact, got.buffers, got.own.split(got.sizes), strict=True)
+            now = _flat([buffer if same else own for same, buffer, own in pairs])
+            differ = now.view(torch.uint8) != got.own.view(torch.uint8)  # so NaN equals itself
+            bytewise = differ.view(torch.uint8).split([size * now.itemsize for size in got.sizes])
+            # The device decides, since reading these flags would make the host wait for it.
+            changed = torch.stack(autograd.foreach_max(bytewise)).bool().unbind()
+            rows = zip(intact, got.buffers, changed, got.first.split(got.sizes), strict=True)
+            for same, buffer, keep, first in rows:
+                if same:
+                    data = buffer.data
+                    torch.where(keep, data, first.view(data.shape), out=data)
+
+
+def _is_intact(buffer: Tensor, version: int, own: Tensor) -> bool:
+    alike = (buffer.device, buffer.dtype, buffer.numel()) == (own.device, own.dtype, own.numel())
+    return alike and autograd.version(buffer) == version
 
 
 def _flat(tensors: list[Tensor]) -> Tensor:
     return torch.cat([tensor.reshape(-1) for tensor in tensors])
-
-
-def _same(tensor: Tensor, flat: Tensor) -> bool:
-    """Bit for bit, so that NaN equals itself."""
-    return torch.equal(_flat([tensor]).view(torch.uint8), flat.view(torch.uint8))

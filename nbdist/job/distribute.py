@@ -51,9 +51,9 @@ def distribute(
     if ended > _WORTH_COLLECTING:
         _collect_later(job)
     try:
-        job.set_step(0)
+        job.state.set_step(0)
         if materialise.is_meta(model):
-            materialise.materialise(job, first)
+            materialise.materialise(job.state, job.mover, first)
         job.backward.install()
         job.buffers.broadcast("move")
         job.buffers.apply()
@@ -127,10 +127,10 @@ def _make_room(name: str, found: Survey, optimizer: Optimizer | None) -> int:
     Returns the size of the model that is given up, if one is.
     """
     model, own, ended = found.model, set(map(id, found.params)), 0
-    for old in map(Forward.job_of, model.modules()):
-        if old is not None and old.closed and any(id(s.param) in own for s in old.intercepted):
-            old.check_open()
-    sharing = [job for job in registry.open_jobs() if any(id(s.param) in own for s in job.slots)]
+    for old in filter(None, map(Forward.of, model.modules())):
+        if old.state.closed and any(id(slot.param) in own for slot in old.state.intercepted):
+            old.state.check_open()
+    sharing = [j for j in registry.open_jobs() if any(id(s.param) in own for s in j.state.slots)]
     for job in registry.open_jobs():
         if job.name != name and job.model is not model:
             if job in sharing:
@@ -147,14 +147,14 @@ def _make_room(name: str, found: Survey, optimizer: Optimizer | None) -> int:
         if job in sharing or job.model is model:
             job.close()
         elif job.name == name:
-            ended = sum(slot.param.nbytes for slot in job.slots)
+            ended = sum(slot.param.nbytes for slot in job.state.slots)
             job.end(
                 "nbdist.distribute() was called with another model under that name. Pass name= "
                 "to keep several jobs"
             )
     for module in model.modules():
-        if old := Forward.job_of(module):
-            old.detach()
+        if forward := Forward.of(module):
+            forward.detach()
     return ended
 
 
@@ -165,7 +165,7 @@ def _collect_later(job: Job) -> None:
     """
 
     def collect() -> None:
-        job.on_rest.remove(collect)
+        job.state.after_step.remove(collect)
         gc.collect()
 
-    job.on_rest.append(collect)
+    job.state.after_step.append(collect)

@@ -1,31 +1,36 @@
 """A model and its optimizer, distributed under a plan."""
 
-from __future__ import annotations
-
 import zlib
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import import_module
-from typing import Any
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from nbdist import comm
-from nbdist.job import checks, completing, moves
+from nbdist.job import checks, completing
 from nbdist.job.backward import Backward
 from nbdist.job.buffers import Buffers
 from nbdist.job.forward import Forward
+from nbdist.job.handler import SlotHandler
 from nbdist.job.log import Log
+from nbdist.job.model_axes import ModelAxes
+from nbdist.job.moves import Mover
 from nbdist.job.step import Stepper
 from nbdist.job.survey import Survey, Target, survey, target
 from nbdist.plan import JobInfo, Layout, Placement, Plan, PlanError, Resolved
 from nbdist.sharding import coordinator, parameter
 from nbdist.sharding.agreement import Agreement
-from nbdist.sharding.gradient import Gradients
 from nbdist.sharding.mesh_store import MeshStore
-from nbdist.sharding.store import ParamGroup, Slot, Store
+from nbdist.sharding.state import JobState
+from nbdist.sharding.store import Slot, Store
 from nbdist.sharding.unsharded import UnshardedCache
+
+if TYPE_CHECKING:
+    from nbdist.checkpoint import Checkpointer
 
 
 class Job:
@@ -37,30 +42,39 @@ class Job:
     def __init__(
         self, name: str, uid: str, found: Survey, optimizer: Any, first: Target, example: Any
     ) -> None:
-        self.name, self.uid = name, uid
-        self.model, self.optimizer, self.reach = found.model, optimizer, found.reach
-        self.step = 0
-        """How many optimizer steps this trainer has taken."""
-        self.version = 0
-        self.target = first
-        self.closed: str | None = None
-        """Why the job has ended, if it has."""
+        self.name, self.model, self.optimizer, self.reach = (
+            name,
+            found.model,
+            optimizer,
+            found.reach,
+        )
         self.info: JobInfo | None = None
         """The plan in force as plain data, which other threads may read."""
-        self.mesh_store = MeshStore(self)
-        self._stores: dict[str, Store] = {"mesh": self.mesh_store}
+        self.state = state = JobState(name, uid, found.model, optimizer, plan=first.resolved.plan)
+        self.unsharded = unsharded = UnshardedCache()
+        self.mesh_store = mesh_store = MeshStore(state, unsharded)
+        self._stores: dict[str, Store] = {}
         parts = zip(found.infos, found.params, found.owners, strict=True)
-        self.slots = [Slot(i, *part, self.mesh_store) for i, part in enumerate(parts)]
-        self.mesh_store.slots = list(self.slots)
-        self.intercepted: list[Slot] = []
-        self.on_rest: list[Callable[[], None]] = []
-        """Called once a step is wholly over: at the next forward, or the end of the cell."""
-        self.agreement, self.unsharded, self.curves = Agreement(), UnshardedCache(), Log()
-        self.buffers = Buffers(self.model)
-        self.gradients = Gradients(self)
-        self.backward = Backward(self)
-        self.forward = Forward(self, example)
-        self.stepper = Stepper(self) if optimizer is not None else None
+        state.slots = [Slot(index, *part, mesh_store) for index, part in enumerate(parts)]
+        state.stores, mesh_store.slots = [mesh_store], list(state.slots)
+
+        self.agreement, self.curves, self.buffers = Agreement(), Log(), Buffers(found.model)
+        self.backward = Backward(state, mesh_store, self.buffers)
+        self.gradients = self.backward.gradients
+        self.model_axes = axes = ModelAxes(
+            state, mesh_store, unsharded, self.backward.add_joined, lambda: self.apply(self.plan)
+        )
+        self.forward = Forward(
+            state, mesh_store, unsharded, axes, example, self._prepare_forward, self.detach
+        )
+        self.stepper = None
+        if optimizer is not None:
+            hooks = self._settle, self.forward.stepped
+            self.stepper = Stepper(state, mesh_store, unsharded, self.agreement, self.reach, *hooks)
+        handler_for = partial(SlotHandler, state, unsharded, self.gradients, axes.is_active)
+        self.mover = Mover(
+            state, self.agreement, first, self._store_for, handler_for, self._quiesce, self._rehook
+        )
         self._stop_metering = comm.meter.memory_source(self._memory)
         comm.meter.jobs.add(uid)
 
@@ -72,26 +86,45 @@ class Job:
         raise TypeError("A Job stays on its trainer. Pull its model, or job.state_dict().")
 
     @property
+    def step(self) -> int:
+        """How many optimizer steps this trainer has taken."""
+        return self.state.step
+
+    @step.setter
+    def step(self, step: int) -> None:
+        self.state.set_step(step)
+
+    @property
+    def version(self) -> int:
+        """How many plans have been put in force."""
+        return self.state.version
+
+    @property
+    def closed(self) -> str | None:
+        """Why the job has ended, if it has."""
+        return self.state.closed
+
+    @property
     def plan(self) -> Plan:
         """The plan in force. It holds only the pins."""
-        return self.resolved.plan
+        return self.state.plan
 
     @property
     def placements(self) -> dict[str, Any]:
         """Where each parameter is, pinned or inferred, in the form that a plan uses."""
-        return {name: placement.spec for name, placement in self.target.placements.items()}
+        return {name: placement.spec for name, placement in self.mover.target.placements.items()}
 
     def apply(self, plan: Plan | None) -> None:
         """Move to ``plan``, with gradients and optimizer state. A refused plan changes nothing."""
-        self.check_open()
-        if self.forward.phase or self.unsharded.pinned:
+        self.state.check_open()
+        if self.state.phase or self.unsharded.pinned:
             raise PlanError("A plan can't change inside forward, backward or job.gathered().")
         found = survey(self.model, self.optimizer, self.reach)
-        if list(map(id, found.params)) != [id(slot.param) for slot in self.slots]:
+        if list(map(id, found.params)) != [id(slot.param) for slot in self.state.slots]:
             raise PlanError(
                 "The model's parameters have changed since nbdist.distribute(). Call that again."
             )
-        moves.quiesce(self)
+        self.mover.quiesce()
         new = target(found, plan, comm.world().workers, None)
         digest = zlib.crc32(new.resolved.plan.to_json().encode())
         if len(set(coordinator.together(f"job.apply() of job {self.name!r}", digest))) > 1:
@@ -109,22 +142,22 @@ class Job:
         self, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
     ) -> Tensor:
         """Clip by the norm of all of the model's gradients, and return that norm."""
-        self.check_open()
-        params = [slot.param for slot in self.slots]
+        self.state.check_open()
+        params = [slot.param for slot in self.state.slots]
         return nn.utils.clip_grad_norm_(params, max_norm, norm_type, error_if_nonfinite)
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """Gradients of a backward in here stay on this trainer until the next one outside."""
-        before, self.backward.sync = self.backward.sync, False
+        before, self.state.sync = self.state.sync, False
         try:
             yield
         finally:
-            self.backward.sync = before
+            self.state.sync = before
 
     def state_dict(self) -> dict[str, Any]:
         """Copies of the whole tensors on the CPU, under their original names."""
-        self.check_open()
+        self.state.check_open()
         self.refresh()
         state = self.model.state_dict(keep_vars=True)
         copies: dict[int, Tensor] = {}
@@ -138,14 +171,14 @@ class Job:
     @contextmanager
     def gathered(self) -> Iterator[None]:
         """Hold every parameter whole, so that one trainer may use the model alone."""
-        self.check_open()
+        self.state.check_open()
         self.refresh()
         self.unsharded.pinned += 1
         try:
-            for slot in self.intercepted:
+            for slot in self.state.intercepted:
                 if slot.info.kind != "table":
                     slot.param.detach()
-            if self.lockstep:
+            if self.state.lockstep:
                 coordinator.together(f"job.gathered() of job {self.name!r}")
             yield
         finally:
@@ -160,65 +193,42 @@ class Job:
 
     def save(self, folder: Any, extra: Any = None) -> None:
         """Write a checkpoint. ``extra`` maps names to further objects, such as a scheduler."""
-        _checkpoints().save(self, folder, extra)
+        self.checkpointer.save(folder, extra)
 
     def load(self, folder: Any, extra: Any = None, *, weights_only: bool = False) -> Any:
         """Load a checkpoint that was saved under any plan. A failure leaves the job as it was."""
-        return _checkpoints().load(self, folder, extra, weights_only=weights_only)
+        return self.checkpointer.load(folder, extra, weights_only=weights_only)
 
     def autosave(self, folder: Any, every: int, extra: Any = None, *, resume: bool = True) -> Any:
         """Save every so many steps, after resuming from ``folder`` if it holds a checkpoint."""
-        return _checkpoints().autosave(self, folder, every, extra, resume=resume)
+        return self.checkpointer.autosave(folder, every, extra, resume=resume)
 
     def close(self) -> None:
         """End the job and free its server state. Model and optimizer are whole and plain again."""
         if self.closed:
             return
-        self.rest()
-        moves.quiesce(self)
-        dense = [slot for slot in self.intercepted if slot.info.kind != "table"]
-        for slot in self.intercepted:
+        self.state.run_after_step()
+        self.mover.quiesce()
+        dense = [slot for slot in self.state.intercepted if slot.info.kind != "table"]
+        for slot in self.state.intercepted:
             if slot.info.kind == "table":
                 slot.store.localize(slot)
         whole: dict[str, Placement] = {s.name: Layout.replicated(s.param.dim()) for s in dense}
-        plain = Resolved(Plan(), self.resolved.mesh, {}, {}, {})
+        plain = Resolved(Plan(), self.mesh_store.mesh, {}, {}, {})
 
         def finish() -> None:
             self.end("it was closed")
             self.detach()
 
-        moves.move(self, Target(plain, self.target.placements | whole), dense, finish)
+        self.mover.move(Target(plain, self.mover.target.placements | whole), dense, finish)
 
-    # What follows is for the parts of the job, and for its stores.
+    # What follows is for `distribute` and the registry of jobs.
 
-    @property
-    def resolved(self) -> Resolved:
-        return self.target.resolved
+    @cached_property
+    def checkpointer(self) -> "Checkpointer":
+        from nbdist.checkpoint import Checkpointer  # Distributed Checkpoint is slow to import
 
-    @property
-    def stores(self) -> list[Store]:
-        return list(self._stores.values())
-
-    @property
-    def lockstep(self) -> bool:
-        return any(store.lockstep for store in self._stores.values())
-
-    def groups(self) -> list[ParamGroup]:
-        return self.stepper.groups() if self.stepper else []
-
-    def is_intercepted(self, slot: Slot) -> bool:
-        return slot.store is not self.mesh_store or not self.mesh_store.is_plain(slot)
-
-    def store_for(self, slot: Slot, placement: Placement) -> Store:
-        if isinstance(placement, Layout):
-            return self.mesh_store
-        return self._store("table" if slot.info.kind == "table" else "served")
-
-    def check_open(self) -> None:
-        if self.closed:
-            raise RuntimeError(
-                f"This model belongs to job {self.name!r}, which has ended: {self.closed}."
-            )
+        return Checkpointer(self.state, self.mover)
 
     def place(self, found: Survey, new: Target) -> None:
         """*Together.* Put a checked plan in force."""
@@ -238,77 +248,102 @@ class Job:
                 comm.world().workers,
                 dict(new.placements),
                 {name: new.why(name) for name in new.placements},
-                self.uid,
+                self.state.uid,
             )
 
         if new.resolved.run:
             self._store("served")
-        moves.move(self, new, self.slots, publish)
+        self.mover.move(new, self.state.slots, publish)
         comm.memory.take_stock()
-
-    def set_step(self, step: int) -> None:
-        self.step = step
-        comm.meter.set_step(step)
-
-    def rest(self) -> None:
-        for callback in list(self.on_rest):
-            callback()
 
     def refresh(self) -> None:
         """Hand in what user code has changed, and drop copies that servers may have outrun."""
         if not self.unsharded.pinned:
-            self.unsharded.end_all()
-        for store in self.stores:
+            self.unsharded.release_all()
+        for store in self.state.stores:
             store.settle()
 
     def end(self, reason: str) -> None:
         """Free all that the job holds, without its peers. Using the model then raises."""
         if self.closed:
             return
-        self.closed = reason
-        self.forward.stop_executor()
-        self.unsharded.cancel_all()
+        self.state.closed = reason
+        self.model_axes.stop()
+        self.unsharded.discard_all()
         self.gradients.forget()
-        for store in self.stores:
+        for store in self.state.stores:
             store.abandon()
             for slot in store.slots:
                 store.release(slot)
             store.close()
-        coordinator.withdraw(self.uid)
+        coordinator.withdraw(self.state.uid)
         self.backward.remove()
         self._stop_metering()
-        comm.meter.jobs.discard(self.uid)
+        comm.meter.jobs.discard(self.state.uid)
 
     def detach(self) -> None:
         """After `end`: leave the model and the optimizer to themselves."""
         self.forward.remove()
         if self.stepper:
             self.stepper.remove()
-        for slot in self.intercepted:
+        for slot in self.state.intercepted:
             if slot.info.kind == "table":
                 empty = torch.empty(0, dtype=slot.param.dtype, device=slot.param.device)
                 parameter.fill(slot, empty, None)
                 if self.optimizer:
                     self.optimizer.state.pop(slot.param, None)
 
+    def _prepare_forward(self) -> None:
+        self.backward.forget_failed()
+        self.buffers.apply()
+        self.unsharded.write_back()
+        for store in self.state.stores:
+            store.start_forward()
+
+    def _settle(self) -> None:
+        """Hand the stores what user code has done to weights, gradients and optimizer state."""
+        self.unsharded.release_all()
+        self.backward.reduce_deferred()
+        self.gradients.settle()
+        if self.stepper:
+            self.stepper.take_replaced_state()
+
+    def _quiesce(self) -> None:
+        self.backward.forget_failed()
+        self._settle()
+
+    def _rehook(self, new: Target) -> None:
+        self.model_axes.arrange(new)
+        self.gradients.forget()
+        if self.stepper:
+            self.stepper.mark_held_state()
+
+    def _store_for(self, slot: Slot, placement: Placement) -> Store:
+        if isinstance(placement, Layout):
+            return self.mesh_store
+        return self._store("table" if slot.info.kind == "table" else "served")
+
     def _store(self, kind: str) -> Store:
         """Most jobs need no servers, so their stores are loaded on first use."""
         if kind not in self._stores:
+            state, on_grad = self.state, self.backward.arrived
             if kind == "table":
                 from nbdist.job.tables import TableStore
 
-                self._stores[kind] = TableStore(self)
+                self._stores[kind] = TableStore(state, on_grad)
             else:
                 from nbdist.job.served import ServedStore
 
-                self._stores[kind] = ServedStore(self)
+                self._stores[kind] = ServedStore(
+                    state, self.unsharded, on_grad, self.gradients.settle
+                )
+            state.stores.append(self._stores[kind])
         return self._stores[kind]
 
     def _memory(self) -> dict[tuple[Any, str], int]:
-        total: dict[tuple[Any, str], int] = {}
-        for store in self.stores:
-            for key, size in store.memory().items():
-                total[key] = total.get(key, 0) + size
+        total: Counter[tuple[Any, str]] = Counter()
+        for store in list(self.state.stores):
+            total.update(store.memory())
         return total
 
 
@@ -328,8 +363,3 @@ def _summary(old: JobInfo, new: Target) -> str:
     where = ", ".join(placement.axes) if isinstance(placement, Layout) else placement.spec
     more = f" +{len(moved) - 1}" if len(moved) > 1 else ""
     return f"{moved[0][-22:]}{more} → {where or 'replicated'}"
-
-
-def _checkpoints() -> Any:
-    """Distributed Checkpoint takes a second to import."""
-    return import_module("nbdist.checkpoint")

@@ -4,26 +4,21 @@ Each module is initialised whole and placed before the next one is, so no traine
 its shards and one module.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
 from nbdist import comm
 from nbdist._torch import autograd
-from nbdist.job import moves
+from nbdist.job.moves import Mover
 from nbdist.job.survey import Target
 from nbdist.ps.optimizers import Recipe
 from nbdist.sharding import parameter
+from nbdist.sharding.state import JobState
 from nbdist.sharding.store import Slot
-
-if TYPE_CHECKING:
-    from nbdist.job.job import Job
 
 
 def is_meta(model: nn.Module) -> bool:
@@ -39,10 +34,10 @@ def check(model: nn.Module) -> None:
 
 
 @torch.no_grad()
-def materialise(job: Job, target: Target) -> None:
+def materialise(state: JobState, mover: Mover, target: Target) -> None:
     """*Together.* Afterwards the slots that were on meta have their placements."""
     device = comm.world().device
-    waiting = {id(slot.param): slot for slot in job.slots if slot.param.is_meta}
+    waiting = {id(slot.param): slot for slot in state.slots if slot.param.is_meta}
     for slot in waiting.values():
         param = slot.param
         data = parameter.placeholder(torch.empty(0, dtype=param.dtype, device=device), param.shape)
@@ -50,7 +45,7 @@ def materialise(job: Job, target: Target) -> None:
         real.__class__ = type(param)
         vars(real).update(vars(param))
         torch.utils.swap_tensors(param, real)
-    for prefix, module, initialisers in _walk(job.model, "", None):
+    for prefix, module, initialisers in _walk(state.model, "", None):
         slots = [waiting.pop(id(p)) for p in module.parameters(recurse=False) if id(p) in waiting]
         for slot in slots:
             slot.param.data = _blank(slot.param, device)
@@ -60,18 +55,18 @@ def materialise(job: Job, target: Target) -> None:
                 fresh[prefix + name] = autograd.own_buffers(module)[name] = _blank(buffer, device)
         if not fresh:
             continue
-        _initialise(job, module, initialisers, fresh)
+        _initialise(module, initialisers, fresh)
         for name, tensor in fresh.items():
             if tensor.isnan().any():
                 raise _uninitialised(name, module)
         for slot in slots:
-            _renew_state(job, slot)
-        moves.quiesce(job)
-        moves.move(job, target, slots)
+            _renew_state(state, slot)
+        mover.quiesce()
+        mover.move(target, slots)
 
 
 def _initialise(
-    job: Job, module: nn.Module, initialisers: list[Callable[[], None]], fresh: dict[str, Tensor]
+    module: nn.Module, initialisers: list[Callable[[], None]], fresh: dict[str, Tensor]
 ) -> None:
     """A module's tensors that already had values keep them: a tied weight, or a loaded one."""
     new = {id(tensor) for tensor in fresh.values()}
@@ -102,12 +97,14 @@ def _blank(like: Tensor, device: torch.device) -> Tensor:
     return torch.full(like.shape, value, dtype=like.dtype, device=device)
 
 
-def _renew_state(job: Job, slot: Slot) -> None:
+def _renew_state(state: JobState, slot: Slot) -> None:
     """Some optimizers, such as Adagrad, make their state when they are built: on meta."""
-    for group in job.groups() if job.optimizer and job.optimizer.state.get(slot.param) else ():
+    for group in (
+        state.groups() if state.optimizer and state.optimizer.state.get(slot.param) else ()
+    ):
         if slot in group.slots:
-            rebuilt = Recipe.of(job.optimizer).build([slot.param], group.options)
-            job.optimizer.state[slot.param] = rebuilt.state[slot.param]
+            rebuilt = Recipe.of(state.optimizer).build([slot.param], group.options)
+            state.optimizer.state[slot.param] = rebuilt.state[slot.param]
 
 
 def _uninitialised(name: str, module: nn.Module) -> ValueError:

@@ -4,88 +4,94 @@ Until the switch the old placements are untouched, so a failure at any point los
 price is that a moving tensor is held in both places meanwhile.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import torch
 
-from nbdist.job.handler import SlotHandler
 from nbdist.job.survey import Target
+from nbdist.plan import Placement
 from nbdist.sharding import parameter
-from nbdist.sharding.store import Slot, Store
-
-if TYPE_CHECKING:
-    from nbdist.job.job import Job
-
-
-def quiesce(job: Job) -> None:
-    """*Together.* Bring everything that is under way into the stores."""
-    job.backward.forget_failed()
-    job.unsharded.end_all()
-    job.backward.catch_up()
-    job.gradients.settle()
-    if job.stepper:
-        job.stepper.take_replaced_state()
-    job.mesh_store.gatherer.clear()
-    for store in job.stores:
-        store.quiesce()
+from nbdist.sharding.agreement import Agreement
+from nbdist.sharding.parameter import ParameterHandler
+from nbdist.sharding.state import JobState
+from nbdist.sharding.store import Move, Slot, Source, Store, specs_of
 
 
-def move(
-    job: Job,
-    target: Target,
-    slots: Sequence[Slot],
-    then: Callable[[], None] = lambda: None,
-    source: Store | None = None,
-) -> None:
-    """*Together.* Give ``slots`` their placements in ``target``. ``then`` is part of the switch.
+class Mover:
+    """``settle`` hands the stores what the job's hooks hold; ``rehook`` follows a switch."""
 
-    With a ``source``, such as a checkpoint, all of them take their content from there.
-    """
-    resolved = target.resolved
-    stores = {slot: job.store_for(slot, target.placements[slot.name]) for slot in slots}
-    moving = [
-        slot
-        for slot in slots
-        if source
-        or slot.placement != target.placements[slot.name]
-        or not slot.store.keeps(slot, resolved)
-    ]
-    try:
-        with torch.inference_mode(False), torch.no_grad():
-            for slot in moving:
-                holder, slot.store = slot.store, source or slot.store
-                try:
-                    stores[slot].stage(slot, target.placements[slot.name], resolved)
-                finally:
-                    slot.store = holder
-    except BaseException:
-        for store in job.stores:
-            store.abandon()
-        raise
+    def __init__(
+        self,
+        state: JobState,
+        agreement: Agreement,
+        target: Target,
+        store_for: Callable[[Slot, Placement], Store],
+        handler_for: Callable[[Slot], ParameterHandler],
+        settle: Callable[[], None],
+        rehook: Callable[[Target], None],
+    ) -> None:
+        self._state, self._agreement, self.target = state, agreement, target
+        self._store_for, self._handler_for = store_for, handler_for
+        self._settle, self._rehook = settle, rehook
 
-    @torch.no_grad()
-    def switch() -> None:
-        job.forward.stop_executor()
-        job.gradients.forget()
-        for slot in moving:
+    def quiesce(self) -> None:
+        """*Together.* Bring everything that is under way into the stores."""
+        self._settle()
+        for store in self._state.stores:
+            store.quiesce()
+
+    def restore(self, source: Source, then: Callable[[], None]) -> None:
+        """*Together.* Every slot keeps its placement, and takes its content from ``source``."""
+        self.move(self.target, self._state.slots, then, source)
+
+    def move(
+        self,
+        target: Target,
+        slots: Sequence[Slot],
+        then: Callable[[], None] = lambda: None,
+        source: Source | None = None,
+    ) -> None:
+        """*Together.* Give ``slots`` their placements in ``target``. ``then`` ends the switch."""
+        state, resolved, placements = self._state, target.resolved, target.placements
+        stores = {
+            slot: self._store_for(slot, placements[slot.name])
+            for slot in slots
+            if source
+            or slot.placement != placements[slot.name]
+            or not slot.store.keeps(slot, resolved)
+        }
+        try:
+            with torch.inference_mode(False), torch.no_grad():
+                specs = specs_of(list(stores), lambda slot: source or slot.store)
+                for store in dict.fromkeys(stores.values()):
+                    own = (slot for slot in stores if stores[slot] is store)
+                    moves = [Move(s, placements[s.name], source or s.store, specs[s]) for s in own]
+                    store.stage(moves, resolved)
+        except BaseException:
+            for store in state.stores:
+                store.abandon()
+            raise
+
+        def switch() -> None:
+            self._switch(target, stores)
+            then()
+
+        self._agreement.commit(f"a change of plan for job {state.name!r}", torch.no_grad()(switch))
+
+    def _switch(self, target: Target, stores: dict[Slot, Store]) -> None:
+        state = self._state
+        for slot, store in stores.items():
             slot.store.release(slot)
-            if job.optimizer:
-                job.optimizer.state.pop(slot.param, None)
-            slot.store, slot.placement = stores[slot], target.placements[slot.name]
-            slot.store.adopt(slot)
-            if job.is_intercepted(slot):
-                parameter.free_storage(slot.param, SlotHandler(job, slot))
-        for store in job.stores:
-            store.slots = [slot for slot in job.slots if slot.store is store]
-        job.intercepted = list(filter(job.is_intercepted, job.slots))
-        job.target, job.version = target, job.version + 1
-        for store in job.stores:
-            store.arrange(resolved)
-        if job.stepper:
-            job.stepper.mark_held_state()
-        then()
-
-    job.agreement.commit(f"a change of plan for job {job.name!r}", switch)
+            if state.optimizer:
+                state.optimizer.state.pop(slot.param, None)
+            slot.store, slot.placement = store, target.placements[slot.name]
+            store.adopt(slot)
+            if slot.intercepted:
+                parameter.free_storage(slot.param, self._handler_for(slot))
+        for store in state.stores:
+            store.slots = [slot for slot in state.slots if slot.store is store]
+        state.intercepted = [slot for slot in state.slots if slot.intercepted]
+        self.target, state.plan, state.version = target, target.resolved.plan, state.version + 1
+        for store in state.stores:
+            store.arrange(target.resolved)
+        self._rehook(target)

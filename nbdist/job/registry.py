@@ -5,33 +5,35 @@ from dataclasses import replace
 
 import torch
 
-from nbdist import comm
+from nbdist import comm, runtime
 from nbdist.job.job import Job
 from nbdist.plan import JobInfo, Plan, PlanError
 from nbdist.sharding import coordinator
 
-_jobs: dict[str, Job] = {}
+
+class _Jobs(dict[str, Job]):
+    """By name."""
 
 
 def add(job: Job) -> None:
-    _jobs[job.name] = job
+    runtime.state(_Jobs)[job.name] = job
 
 
 def open_jobs() -> list[Job]:
-    for name, job in list(_jobs.items()):
-        if job.closed and _jobs.get(name) is job:
-            _jobs.pop(name, None)
-    return list(_jobs.values())
+    jobs = runtime.state(_Jobs)
+    for name in [name for name, job in jobs.items() if job.closed]:
+        del jobs[name]
+    return list(jobs.values())
 
 
 def names() -> list[str]:
     """The names of the jobs that are running."""
-    return [job.name for job in list(_jobs.values()) if job.info and not job.closed]
+    return [job.name for job in list(runtime.state(_Jobs).values()) if job.info and not job.closed]
 
 
 def find(name: str) -> Job:
     """The running job of that name."""
-    job = _jobs.get(name)
+    job = runtime.state(_Jobs).get(name)
     if job is None or job.closed or job.info is None:
         others = f"The jobs are {', '.join(map(repr, names()))}." if names() else None
         remedy = others or "Call nbdist.distribute(model, optimizer) on the trainers first."
@@ -58,33 +60,43 @@ def settle() -> None:
     jobs = open_jobs()
     for job in jobs:
         job.unsharded.write_back()
-    if any(job.intercepted and job.lockstep for job in jobs):
+    if any(job.state.intercepted and job.state.lockstep for job in jobs):
         coordinator.together("the end of the cell")
     for job in jobs:
-        job.rest()
+        job.state.run_after_step()
         job.refresh()
         job.gradients.settle()
+        job.curves.flush()
 
 
 def close_all() -> None:
     """End every job without gathering its model."""
     for job in open_jobs():
         job.end("all jobs were closed")
-    _jobs.clear()
+    runtime.state(_Jobs).clear()
 
 
 def _recover(replaced: frozenset[str]) -> None:
     """Runs on every trainer, with or without jobs: a failure may have left a job on only some."""
     if comm.world().rank is None:
         return
+    coordinator.scheduler().reset()
     jobs = open_jobs()
+    for job in jobs:
+        if job.agreement.spoiled:
+            warnings.warn(
+                f"A collective was aborted before the GPU of {comm.world().name} had finished "
+                f"step {job.step} of job {job.name!r}, so its weights and optimizer state may be "
+                "corrupt. Load a checkpoint.",
+                stacklevel=1,
+            )
     if lost := sorted(name for name in replaced if name.startswith("trainer")):
         for job in jobs:
             _lose(job, f"{', '.join(lost)} died")
         return
-    everywhere = coordinator.everyone().share_object([job.uid for job in jobs], "recovering")
-    for job in sorted(jobs, key=lambda job: job.uid):
-        if all(job.uid in uids for uids in everywhere):
+    everywhere = coordinator.everyone().share_object([job.state.uid for job in jobs], "recovering")
+    for job in sorted(jobs, key=lambda job: job.state.uid):
+        if all(job.state.uid in uids for uids in everywhere):
             with torch.no_grad():
                 _recover_job(job, replaced)
         else:
@@ -92,7 +104,7 @@ def _recover(replaced: frozenset[str]) -> None:
 
 
 def _recover_job(job: Job, replaced: frozenset[str]) -> None:
-    leader, torn = job.agreement.recover()
+    leader, torn, spoiled = job.agreement.recover()
     if job.closed:
         return
     if job.info is None:
@@ -100,8 +112,7 @@ def _recover_job(job: Job, replaced: frozenset[str]) -> None:
         return
     job.backward.reset()
     job.forward.reset()
-    job.gradients.forget()
-    for store in job.stores:
+    for store in job.state.stores:
         store.abandon()
         try:
             store.recover(replaced)
@@ -110,10 +121,10 @@ def _recover_job(job: Job, replaced: frozenset[str]) -> None:
                 raise
             _lose(job, str(error).rstrip("."))
             return
-    job.unsharded.end_all()
-    if torn:
+    job.unsharded.release_all()
+    if torn or spoiled:
         job.mesh_store.copy_replicas(leader)
-        job.set_step(coordinator.everyone().share_object(job.step, "recovering")[leader])
+        job.state.set_step(coordinator.everyone().share_object(job.step, "recovering")[leader])
         if job.mesh_store.shards and job.mesh_store.rank in torn:
             warnings.warn(
                 f"The optimizer raised on {comm.world().name} alone, so its shards of job "
@@ -124,7 +135,7 @@ def _recover_job(job: Job, replaced: frozenset[str]) -> None:
 
 def _lose(job: Job, cause: str) -> None:
     job.end(f"{cause}. Build the model again, and use job.load() if you have a checkpoint")
-    if not job.intercepted and job.info is None:
+    if not job.state.intercepted and job.info is None:
         job.detach()
 
 

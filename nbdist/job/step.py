@@ -1,13 +1,11 @@
 """What runs in place of ``optimizer.step()``."""
 
-from __future__ import annotations
-
 import warnings
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import MethodType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,19 +15,31 @@ from nbdist._torch import autograd
 from nbdist.job.handler import HeldState
 from nbdist.plan import PlanError, Served
 from nbdist.sharding import coordinator, parameter
+from nbdist.sharding.agreement import Agreement
+from nbdist.sharding.mesh_store import MeshStore
+from nbdist.sharding.reshard import movers
+from nbdist.sharding.state import JobState
 from nbdist.sharding.store import ParamGroup, Slot
-
-if TYPE_CHECKING:
-    from nbdist.job.job import Job
-
-_NOT_OPTIONS = ("params", "param_names")
+from nbdist.sharding.unsharded import UnshardedCache
 
 
 class Stepper:
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        optimizer = job.optimizer
-        self._slots = {id(slot.param): slot for slot in job.slots}
+    """``settle`` hands the stores what the job's hooks hold. ``stepped`` follows each step."""
+
+    def __init__(
+        self,
+        state: JobState,
+        mesh_store: MeshStore,
+        unsharded: UnshardedCache,
+        agreement: Agreement,
+        reach: str,
+        settle: Callable[[], None],
+        stepped: Callable[[], None],
+    ) -> None:
+        self._state, self._mesh_store, self._unsharded = state, mesh_store, unsharded
+        self._agreement, self._reach = agreement, reach
+        self._settle, self._stepped = settle, stepped
+        optimizer = state.optimizer
         self._inner = optimizer.step
         self._warned = self._removed = False
         self._known = 0
@@ -51,22 +61,13 @@ class Stepper:
         """The step stays in place and passes calls on, since a scheduler may have wrapped it."""
         for handle in self._handles:
             handle.remove()
-        self._job.optimizer._nbdist_managed = False
+        self._state.optimizer._nbdist_managed = False
         self._removed = True
 
-    def groups(self) -> list[ParamGroup]:
-        return [
-            ParamGroup(
-                {key: value for key, value in group.items() if key not in _NOT_OPTIONS},
-                tuple(self._slots[id(p)] for p in group["params"] if id(p) in self._slots),
-            )
-            for group in self._job.optimizer.param_groups
-        ]
-
     def _step(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        job, optimizer = self._job, self._job.optimizer
-        job.check_open()
-        if job.unsharded.pinned:
+        state, optimizer = self._state, self._state.optimizer
+        state.check_open()
+        if self._unsharded.pinned:
             raise RuntimeError("optimizer.step() can't run inside job.gathered(). Leave it first.")
         # The user's hooks run out here, where they see whole tensors and not shards.
         before, after = autograd.step_hooks(optimizer)
@@ -76,19 +77,19 @@ class Stepper:
         result = self._update(list(args[1:]), dict(kwargs))
         for hook in after:
             hook(optimizer, args, kwargs)
-        job.forward.stepped()
+        self._stepped()
         return result
 
     def _update(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        job = self._job
+        state = self._state
         closure = args[0] if args and callable(args[0]) else kwargs.get("closure")
         results = []
 
         def local_step() -> None:
-            with autograd.step_hooks_lifted(job.optimizer):
+            with autograd.step_hooks_lifted(state.optimizer):
                 results.append(self._inner(*args, **kwargs))
 
-        if closure is not None and job.reach == "model":
+        if closure is not None and self._reach == "model":
             # Such as L-BFGS. It calls the closure as it likes, so this can't be shielded.
             local_step()
             self._commit(lambda: None)
@@ -104,48 +105,48 @@ class Stepper:
         return results[0]
 
     def _commit(self, local_step: Callable[[], None]) -> None:
-        job = self._job
-        job.unsharded.end_all()
-        job.backward.catch_up()
-        job.gradients.settle()
-        self.take_replaced_state()
+        state = self._state
+        self._settle()
         skipped = self._unscale_for_fused()
-        groups = self.groups()
+        groups = state.groups()
         if sum(len(group.slots) for group in groups) != self._known:
             self._check_added(groups)
             self.mark_held_state()
-        amp = {k: v for k, v in vars(job.optimizer).items() if k in ("grad_scale", "found_inf")}
+        amp = {k: v for k, v in vars(state.optimizer).items() if k in ("grad_scale", "found_inf")}
 
         def compare(fingerprints: list[int]) -> None:
             if len(set(fingerprints)) > 1:
                 groups[:] = self._follow_trainer0(groups)
+            groups[:] = _broadcast_device_options(groups)
 
         def change() -> None:
-            for store in job.stores if not skipped else ():
-                store.commit(job.step, groups)
-            held = [slot.param for slot in job.intercepted]
-            with self._using(groups, amp), parameter.suspended(held), job.mesh_store.exposed():
+            for store in state.stores if not skipped else ():
+                store.commit(state.step, groups)
+            held = [slot.param for slot in state.intercepted]
+            with self._using(groups, amp), parameter.suspended(held), self._mesh_store.exposed():
                 local_step()
-            job.set_step(job.step + 1)
+            state.set_step(state.step + 1)
 
-        if job.lockstep:
-            what = f"optimizer.step() of job {job.name!r}"
-            job.agreement.commit(what, change, _fingerprint(groups), compare)
+        if state.lockstep:
+            what = f"optimizer.step() of job {state.name!r}"
+            self._agreement.commit(what, change, _fingerprint(groups), compare)
         else:
             with comm.shield():
                 change()
 
     def _unscale_for_fused(self) -> bool:
         """`GradScaler` leaves unscaling and skipping to a fused optimizer; servers need both."""
-        job = self._job
-        found_inf = getattr(job.optimizer, "found_inf", None)
-        served = [slot for slot in job.intercepted if slot.store is not job.mesh_store]
+        state = self._state
+        found_inf = getattr(state.optimizer, "found_inf", None)
+        served = [slot for slot in state.intercepted if slot.store is not self._mesh_store]
         if found_inf is None or not served:
             return False
-        scale = getattr(job.optimizer, "grad_scale", None)
-        for slot in served if scale is not None else ():
-            if slot.store.has_grad(slot):
-                slot.store.scale_grad(slot, 1 / float(scale))  # type: ignore[arg-type]
+        scale = getattr(state.optimizer, "grad_scale", None)
+        if scale is not None:
+            factor = 1 / float(scale)
+            for slot in served:
+                if slot.store.has_grad(slot):
+                    slot.store.scale_grad(slot, factor)
         return bool(found_inf)
 
     def _follow_trainer0(self, groups: list[ParamGroup]) -> list[ParamGroup]:
@@ -170,7 +171,7 @@ class Stepper:
     @contextmanager
     def _using(self, groups: list[ParamGroup], amp: dict[str, Any]) -> Iterator[None]:
         """Give the optimizer the options that were voted on, which a late commit needs too."""
-        optimizer = self._job.optimizer
+        optimizer = self._state.optimizer
         swapped = [
             (live, key, live.get(key), value)
             for live, group in zip(optimizer.param_groups, groups, strict=True)
@@ -190,51 +191,66 @@ class Stepper:
                 delattr(optimizer, key)
 
     def _gather_state(self, optimizer: Any, saved: dict[str, Any]) -> None:
-        state = saved["state"]
-        for key in [key for key, entry in state.items() if isinstance(entry, HeldState)]:
-            state[key] = state[key].whole()
-            if not state[key]:
-                del state[key]
+        entries = saved["state"]
+        for key in [key for key, entry in entries.items() if isinstance(entry, HeldState)]:
+            entries[key] = entries[key].whole()
+            if not entries[key]:
+                del entries[key]
 
     def _scatter_state(self, optimizer: Any) -> None:
-        job = self._job
-        for slot in job.intercepted:
+        state = self._state
+        for slot in state.intercepted:
             slot.store.write_state(slot, dict(optimizer.state.pop(slot.param, {})))
         self.mark_held_state()
 
     def mark_held_state(self) -> None:
-        job = self._job
-        slots = [slot for group in self.groups() for slot in group.slots]
+        state = self._state
+        slots = [slot for group in state.groups() for slot in group.slots]
         self._known = len(slots)
-        self._held = list(filter(job.is_intercepted, slots))
+        self._held = [slot for slot in slots if slot.intercepted]
         for slot in self._held:
-            job.optimizer.state[slot.param] = HeldState(job, slot)
+            state.optimizer.state[slot.param] = HeldState(state, slot)
 
     def take_replaced_state(self) -> None:
         """Follow ``optimizer.state.clear()``, and entries that the user has removed or set."""
-        state = self._job.optimizer.state
+        entries = self._state.optimizer.state
         for slot in self._held:
-            if type(state.get(slot.param)) is not HeldState:
-                slot.store.write_state(slot, dict(state.get(slot.param, {})))
-                state[slot.param] = HeldState(self._job, slot)
+            if type(entries.get(slot.param)) is not HeldState:
+                slot.store.write_state(slot, dict(entries.get(slot.param, {})))
+                entries[slot.param] = HeldState(self._state, slot)
 
     def _check_added(self, groups: list[ParamGroup]) -> None:
         """``add_param_group`` may have given the optimizer a tensor that the plan has split."""
-        job = self._job
+        state = self._state
         for slot in (slot for group in groups for slot in group.slots):
             whole = isinstance(slot.placement, Served) and len(slot.placement.blocks) == 1
-            suits = job.reach == "element" or (job.reach == "tensor" and whole)
-            if job.is_intercepted(slot) and not suits:
+            suits = self._reach == "element" or (self._reach == "tensor" and whole)
+            if slot.intercepted and not suits:
                 raise PlanError(
-                    f"{type(job.optimizer).__name__} is not element-wise, so it can't update "
+                    f"{type(state.optimizer).__name__} is not element-wise, so it can't update "
                     f"{slot.name} where that is now. Replicate it first, with job.apply()."
                 )
+
+
+def _broadcast_device_options(groups: list[ParamGroup]) -> list[ParamGroup]:
+    """Comparing options that are tensors on a GPU would wait for it, so all take trainer0's."""
+    followed = []
+    for group in groups:
+        copies = {key: value.clone() for key, value in group.options.items() if _on_device(value)}
+        for copy in copies.values():
+            movers().broadcast(copy, 0, None).wait()
+        followed.append(ParamGroup(group.options | copies, group.slots) if copies else group)
+    return followed
+
+
+def _on_device(value: Any) -> bool:
+    return isinstance(value, Tensor) and not value.is_cpu
 
 
 def _plain(value: Any) -> Any:
     """A hyperparameter as comparable data. Objects, whose reprs hold addresses, count as equal."""
     if isinstance(value, Tensor):
-        return value.tolist()
+        return "a tensor" if _on_device(value) else value.tolist()
     if isinstance(value, tuple | list):
         return tuple(map(_plain, value))
     return value if isinstance(value, int | float | str) else None

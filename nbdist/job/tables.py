@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from nbdist import comm
-from nbdist.plan import Placement, Resolved, Served
+from nbdist.plan import Resolved, Served
 from nbdist.ps.tables import DynamicEmbedding
 from nbdist.ps.tables.anchor import Local, register
 from nbdist.ps.tables.gradient import RowGradient, summed
@@ -22,11 +22,9 @@ from nbdist.ps.tables.pending import Pending
 from nbdist.ps.tables.rules import Rule
 from nbdist.ps.tables.table import Table
 from nbdist.sharding import coordinator
-from nbdist.sharding.attempt import attempt
-from nbdist.sharding.store import Content, ParamGroup, Slot, Store
-
-if TYPE_CHECKING:
-    from nbdist.job.job import Job
+from nbdist.sharding.agreement import attempt
+from nbdist.sharding.state import JobState
+from nbdist.sharding.store import Content, ContentSpec, Move, ParamGroup, Slot, Store
 
 Carried = list[RowGradient | None]
 """Each trainer's part of a gradient that has to outlive a move or a change of mode."""
@@ -36,15 +34,16 @@ Carried = list[RowGradient | None]
 class Shared:
     """Binds a module to a table on the workers."""
 
-    job: Job
+    job: JobState
     slot: Slot
     table: Table
     links: list[HostedLink]
     pending: Pending
+    on_grad: Callable[[Slot], None]
 
     def add(self, gradient: RowGradient) -> None:
         self.job.check_open()
-        self.job.backward.arrived(self.slot)
+        self.on_grad(self.slot)
         self.pending.add(gradient)
 
     def claim(self, optimizer: Optimizer) -> None:
@@ -67,8 +66,9 @@ class Shared:
 class TableStore(Store):
     """In "sync" mode the trainers share one gradient. Otherwise each steps with its own."""
 
-    def __init__(self, job: Job) -> None:
-        super().__init__(job)
+    def __init__(self, job: JobState, on_grad: Callable[[Slot], None]) -> None:
+        super().__init__()
+        self.job, self._on_grad = job, on_grad
         self._held: dict[Slot, Shared] = {}
         self._staged: dict[Slot, Shared] = {}
         self._carried: dict[Slot, Carried] = {}
@@ -94,20 +94,29 @@ class TableStore(Store):
             shared.sync()
             self._carry(slot, shared.pending.own() if shared.pending.exists else None)
 
-    def export(self, slot: Slot) -> Content | None:
+    def specs(self, slots: Sequence[Slot]) -> list[ContentSpec]:
+        return [ContentSpec() for _ in slots]
+
+    def export(self, slot: Slot, spec: ContentSpec) -> Content | None:
         return Content(self.read(slot)) if self._rank == 0 else None
 
-    def stage(self, slot: Slot, placement: Placement, resolved: Resolved) -> None:
+    def stage(self, moves: Sequence[Move], resolved: Resolved) -> None:
+        for move in moves:
+            self._stage(move)
+
+    def _stage(self, move: Move) -> None:
+        slot, placement = move.slot, move.placement
         assert isinstance(placement, Served)
         binding = _module(slot)._bound()
-        # A checkpoint that is being loaded stands in for the slot's store.
-        saved = getattr(slot.store, "saved_table", None)
-        old = binding.table if saved is None else saved(slot)
+        saved = move.source.saved_table(slot)
+        old = binding.table if saved is None else saved
         first = (binding.table.spec, old.progress(), uuid.uuid4().hex)
         spec, progress, key = _everyone(first, slot)[0]
         links: list[HostedLink] = []
         table = Table(spec, (), self._rank)
-        self._staged[slot] = Shared(self.job, slot, table, links, self._new_pending(table))
+        self._staged[slot] = Shared(
+            self.job, slot, table, links, self._new_pending(table), self._on_grad
+        )
 
         def copy() -> None:
             for index, block in enumerate(placement.blocks):

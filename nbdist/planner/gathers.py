@@ -17,7 +17,7 @@ from nbdist.sharding import buckets
 
 @dataclass
 class Gathers:
-    buckets: list[list[ParamInfo]]
+    buckets: list[tuple[ParamInfo, ...]]
     sizes: list[int]
     """The gathered bytes of each bucket."""
     fetches: Counter[tuple[int, str]] = field(default_factory=Counter)

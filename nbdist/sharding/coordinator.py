@@ -1,116 +1,164 @@
-"""Where trainers agree on their next collective.
+"""Blocking exchanges in which trainers agree on what no schedule has foreseen.
 
-A trainer's branches decide when it needs a gather, so no fixed order would fit all of them.
-Instead each says what it wants, and all serve the most urgent wishes together. A trainer that is
-waiting for something else keeps serving the others. One meeting covers all jobs of the process.
+Each trainer makes one request, and all serve those of the highest priority together. A trainer
+that waits for something else keeps serving the others, so one may read a sharded tensor alone.
+One coordinator covers all jobs of a trainer.
 """
 
-import json
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import threading
+import zlib
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
-from nbdist import comm
+from nbdist import comm, runtime
+from nbdist.sharding.scheduler import Scheduler
 
 
 class Priority(IntEnum):
     """Lower is served first."""
 
-    VALUE = 0
-    """Reading a value: the asker may be in the middle of forward or backward."""
-    REDUCE = 1
-    """Reducing gradients, once no trainer is still computing them."""
-    RESULT = 2
+    BUCKET = 0
+    """Gathering or reducing a bucket, which a schedule may do instead."""
+    VALUE = 1
+    """Reading another value: the asker may be in the middle of forward or backward."""
+    REDUCE = 2
+    """Finishing a backward, once no trainer is still computing gradients."""
+    RESULT = 3
     """Reading gradients or starting a forward, once gradients are reduced."""
-    TOGETHER = 3
+    TOGETHER = 4
     """Not served: every trainer must ask for it itself."""
-    AMONG = 4
+    AMONG = 5
     """Not served: some trainers wait for each other, in the middle of forward or backward."""
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(NamedTuple):
     """What a service is called with, on every trainer."""
 
-    args: list[Any]
+    args: tuple[Any, ...]
     mine: bool
     notes: list[Any] | None
     """Each trainer's note if all of them made this request, else None."""
 
 
-Service = Callable[[Request], Any]
-_services: dict[str, dict[str, Service]] = {}
+class _Message(NamedTuple):
+    priority: int
+    service: Hashable
+    args: tuple[Any, ...]
+    what: str
+    note: Any
+    begins: int | None
+    """The kind of pass that the sender is about to run, if any."""
 
 
-def offer(owner: str, name: str, service: Service) -> None:
-    """Register a service. It runs on all trainers, and may use collectives."""
-    _services.setdefault(owner, {})[name] = service
+@dataclass
+class _Coordinator:
+    services: dict[Any, Callable[[Request], Any]] = field(default_factory=dict)
+    scheduler: Scheduler = field(default_factory=Scheduler)
+    lock: Any = field(default_factory=threading.RLock)
+    kind_of_pass: int | None = None
 
 
-def withdraw(owner: str) -> None:
-    _services.pop(owner, None)
+def scheduler() -> Scheduler:
+    return runtime.state(_Coordinator).scheduler
+
+
+def lock() -> Any:
+    """Autograd runs hooks on one thread for each device. They hold this to use the scheduler."""
+    return runtime.state(_Coordinator).lock
 
 
 def everyone() -> comm.Group:
-    return comm.group(range(len(comm.world().workers.trainers)), "meeting")
+    return comm.group(range(len(comm.world().workers.trainers)), "coordinator")
 
 
-def ask(owner: str, name: str, *args: Any, priority: Priority, what: str, note: Any = None) -> Any:
-    """Have all trainers run a service, and return its result here. Arguments are JSON data."""
-    return _attend(priority, [owner, name, list(args)], note, what)
+class Service:
+    """A function that any trainer may have all trainers run. It may use collectives."""
+
+    def __init__(self, job_uid: str, serve: Callable[[Request], Any], priority: Priority) -> None:
+        self._key, self._priority = (job_uid, serve.__qualname__), priority
+        runtime.state(_Coordinator).services[self._key] = serve
+
+    def request(self, *args: Any, what: str, note: Any = None, begins: Hashable = None) -> Any:
+        """Return the result on this trainer. ``args`` are plain data.
+
+        If all trainers give the same ``begins``, they start a pass of that kind.
+        """
+        kind = None if begins is None else _kind((self._key, begins))
+        return _exchange(_Message(int(self._priority), self._key, args, what, note, kind))
+
+
+def withdraw(job_uid: str) -> None:
+    """Forget an ended job's services and schedules."""
+    state = runtime.state(_Coordinator)
+    state.services = {key: serve for key, serve in state.services.items() if key[0] != job_uid}
+    state.scheduler.attach(job_uid, None)
 
 
 def together(what: str, note: Any = None) -> list[Any]:
     """Wait until all trainers are at ``what``, and return their notes."""
-    return _attend(Priority.TOGETHER, [what], note, what)
+    return _exchange(_Message(int(Priority.TOGETHER), what, (), what, note, None))
 
 
 def among(ranks: Sequence[int], data: bytes, what: str) -> list[bytes]:
     """Like `Group.share` among ``ranks``, but it serves the gathers that any of them still need."""
-    notes = _attend(Priority.AMONG, [what, list(ranks)], data.hex(), what)
-    return [bytes.fromhex(notes[rank]) for rank in ranks]
+    notes = _exchange(_Message(int(Priority.AMONG), what, tuple(ranks), what, data, _kind(what)))
+    return [notes[rank] for rank in ranks]
 
 
-def _attend(priority: Priority, wish: list[Any], note: Any, what: str) -> Any:
-    message = json.dumps([int(priority), wish, note], separators=(",", ":")).encode()
-    wish = json.loads(message)[1]
-    group = everyone()
+def _kind(label: Hashable) -> int:
+    """A pass that follows another without a break is told apart by that one's kind too."""
+    state = runtime.state(_Coordinator)
+    before = state.kind_of_pass if state.scheduler.in_pass else None
+    return zlib.crc32(repr((before, label)).encode())
+
+
+def _exchange(own: _Message) -> Any:
+    state, group = runtime.state(_Coordinator), everyone()
     while True:
-        urgencies, wishes, notes = zip(*map(json.loads, group.share(message, what)), strict=True)
-        first = min(urgencies)
-        groups = {
-            tuple(w[1]) for u, w in zip(urgencies, wishes, strict=True) if u == Priority.AMONG
-        }
-        met = [ranks for ranks in groups if all(urgencies[r] == Priority.AMONG for r in ranks)]
+        sent = group.share_object((own, state.scheduler.report()), own.what)
+        messages, reports = zip(*sent, strict=True)
+        first = min(message.priority for message in messages)
+        waiting = {message.args for message in messages if message.priority == Priority.AMONG}
+        met = [
+            ranks for ranks in waiting if all(messages[r].priority == Priority.AMONG for r in ranks)
+        ]
         if met:
-            first = Priority.VALUE  # they are still computing, so nothing later may be served
-        elif groups and first != Priority.VALUE:
-            raise RuntimeError(_out_of_step(wishes))
-        unanimous = all(other == wish for other in wishes)
-        if first == Priority.TOGETHER:
-            if unanimous:
-                return list(notes)
-            raise RuntimeError(_out_of_step(wishes))
-        served: list[list[Any]] = []
+            first = min(first, Priority.VALUE)  # they are still computing, so nothing later is due
+        unanimous = all(message[:3] == own[:3] for message in messages)
+
+        state.scheduler.catch_up(reports, backward_ended=first == Priority.REDUCE)
+        if first == Priority.BUCKET:
+            state.scheduler.reduce_ready(reports)
+        if own.begins is not None and all(message.begins == own.begins for message in messages):
+            state.kind_of_pass = own.begins
+            state.scheduler.begin_pass(own.begins, reports)
+            if first == Priority.BUCKET and state.scheduler.replaying:
+                return None
+        elif first != Priority.BUCKET:
+            state.scheduler.end_pass()
+
+        notes = [message.note for message in messages]
+        if first == Priority.TOGETHER and unanimous:
+            return notes
+        if first == Priority.TOGETHER or (waiting and first > Priority.VALUE):
+            raise RuntimeError(_out_of_step(messages))
         answer = None
-        for level, other in zip(urgencies, wishes, strict=True):
-            if level == first and other not in served:
-                served.append(other)
-                owner, name, args = other
-                request = Request(args, other == wish, list(notes) if unanimous else None)
-                result = _services[owner][name](request)
-                answer = result if request.mine else answer
-        if priority == Priority.AMONG and tuple(wish[1]) in met:
-            return list(notes)
-        if priority == first:
+        for service, args in dict.fromkeys(m[1:3] for m in messages if m.priority == first):
+            mine = (service, args) == own[1:3]
+            result = state.services[service](Request(args, mine, notes if unanimous else None))
+            answer = result if mine else answer
+        if own.priority == Priority.AMONG and own.args in met:
+            return notes
+        if own.priority == first:
             return answer
 
 
-def _out_of_step(wishes: tuple[list[Any], ...]) -> str:
+def _out_of_step(messages: Sequence[_Message]) -> str:
     places: dict[str, list[str]] = {}
-    for rank, wish in enumerate(wishes):
-        places.setdefault(wish[1] if len(wish) == 3 else wish[0], []).append(f"trainer{rank}")
+    for rank, message in enumerate(messages):
+        places.setdefault(message.what, []).append(f"trainer{rank}")
     where = "; ".join(f"{', '.join(names)} at {what}" for what, names in places.items())
     return (
         f"The trainers are out of step: {where}. Make this call on every trainer, and give each "

@@ -1,153 +1,155 @@
-"""Gather parameters that are sharded on data axes: a bucket at a time, and one bucket ahead."""
+"""All-gather buckets of parameters, and keep them until they are freed. The scheduler says when."""
 
-from __future__ import annotations
-
-from dataclasses import dataclass, field
-from math import prod
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from nbdist import comm
-from nbdist.sharding import buckets, coordinator
-from nbdist.sharding.flat import FlatLayout, data_axes, tile_shape
+from nbdist.sharding.buckets import Buckets
+from nbdist.sharding.flat import FlatLayout
+from nbdist.sharding.reshard import LocalShard, Resharder, cut, own_copy
+from nbdist.sharding.schedule import to_free
 from nbdist.sharding.store import Slot
-
-if TYPE_CHECKING:
-    from nbdist.sharding.mesh_store import MeshStore
-
-
-@dataclass
-class _Arrival:
-    work: comm.Work
-    flat: Tensor
+from nbdist.sharding.streams import CopyStreams
+from nbdist.traffic import Label
 
 
 @dataclass
-class _Forecast:
-    """Expects a pass to need buckets in the order in which the one before it did."""
+class _AllGather:
+    """A gather that has been launched, and the tensors that it is to fill."""
 
-    previous: list[tuple[int, str]] = field(default_factory=list)
-    current: list[tuple[int, str]] = field(default_factory=list)
-    on_course: bool = False
-
-    def restart(self) -> None:
-        self.previous, self.current, self.on_course = self.current, [], True
-
-    def after(self, need: tuple[int, str]) -> list[tuple[int, str]]:
-        position = len(self.current)
-        self.current.append(need)
-        self.on_course &= self.previous[position : position + 1] == [need]
-        return self.previous[position + 1 : position + 2] if self.on_course else []
-
-
-def gathered_bytes(slot: Slot, store: MeshStore) -> int:
-    """The size of rank 0's tile, by which all trainers fill the same buckets."""
-    return prod(tile_shape(slot, store.mesh, 0)) * slot.info.itemsize
+    tensors: dict[Slot, Tensor]
+    work: comm.Work | None = None
+    flat: Tensor | None = None
 
 
 class Gatherer:
-    """Keeps the last `buckets.WINDOW` buckets that were used, until the next step."""
+    """``update_shards`` writes back what user code has done to its copies, and frees those."""
 
-    def __init__(self, store: MeshStore) -> None:
-        self._store = store
-        mesh = store.mesh
-        slots = [slot for slot in store.slots if data_axes(slot, mesh)]
-        self.limit = buckets.sharded_bucket(sum(gathered_bytes(slot, store) for slot in slots))
-        runs = buckets.fill(
-            slots,
-            key=lambda slot: (data_axes(slot, mesh), slot.info.dtype, slot.param.device.type),
-            size=lambda slot: gathered_bytes(slot, store),
-            limit=lambda slot, first: self.limit,
-        )
-        self._buckets = [FlatLayout(run, mesh, store.rank, "gather") for run in runs]
-        self._labels = [
-            {phase: bucket.label("parameter", phase) for phase in ("forward", "backward", "other")}
-            for bucket in self._buckets
-        ]
-        self._home = {slot: index for index, run in enumerate(runs) for slot in run}
-        self._arriving: dict[int, _Arrival] = {}
-        self._window: dict[int, dict[Slot, Tensor]] = {}
-        self._forecasts = {True: _Forecast(), False: _Forecast()}
-        self._forecast = self._forecasts[True]
-        self.owners: dict[int, Slot] = {}
-        """The slot of each tile in the window, by the address of its memory."""
+    def __init__(
+        self,
+        buckets: Buckets,
+        shards: Mapping[Slot, LocalShard],
+        rank: int,
+        update_shards: Callable[[], None],
+    ) -> None:
+        self.buckets, self._shards, self._rank = buckets, shards, rank
+        self._update_shards = update_shards
+        self._slots = {slot.name: slot for slot in shards}
+        self.window: dict[int, dict[Slot, Tensor]] = {}
+        """The gathered buckets, the least recently used first."""
+        self.owners: dict[int, tuple[Slot, Tensor]] = {}
+        """Each tensor in the window and its slot, by the address of its memory."""
+        self._launched: dict[int, _AllGather] = {}
+        self._layouts: dict[int, FlatLayout] = {}
+        self._labels: dict[tuple[int, str], Label] = {}
+        self._written: dict[Slot, Tensor] = {}
+        self._streams = CopyStreams()
 
-    @property
-    def evicts(self) -> bool:
-        return len(self._buckets) > buckets.WINDOW
-
-    def covers(self, slot: Slot) -> bool:
-        return slot in self._home
-
-    def start_pass(self) -> None:
-        self._forecast = self._forecasts[torch.is_grad_enabled()]
-        self._forecast.restart()
-
-    def state(self) -> object:
-        """All that decides when this trainer next asks for a gather."""
-        return list(self._window), list(self._arriving), self._forecast.previous
-
-    def start_afresh(self) -> None:
-        self.clear()
-        self._forecast.previous = []
-
-    def tile(self, slot: Slot) -> Tensor:
-        index = self._home[slot]
-        tiles = self._window.pop(index, None)
-        if tiles is None:
-            with torch.inference_mode(False), torch.no_grad():
-                tiles = self._fetch(index, slot)
-        self._window[index] = tiles
-        return tiles[slot]
-
-    def serve(self, request: coordinator.Request) -> None:
-        self._store.job.unsharded.write_back(quick=True)
-        for index, phase in request.args:
-            bucket = self._buckets[index]
-            shards = [self._store.shards[slot].value.reshape(-1) for slot in bucket.slots]
-            own = shards[0] if len(shards) == 1 else torch.cat(shards)
-            flat = own.new_empty(sum(bucket.sizes))
-            work = bucket.group.all_gather(flat, own, bucket.sizes, self._labels[index][phase])
-            if request.mine:
-                self._arriving[index] = _Arrival(work, flat)
+    def launch(self, bucket: int, phase: str) -> None:
+        self._update_shards()
+        slots = [self._slots[name] for name in self.buckets.gathers[bucket]]
+        with torch.inference_mode(False), torch.no_grad():
+            if self.buckets.wholes.get(slots[0].name) == bucket:
+                shard = self._shards[slots[0]]
+                whole = Resharder.gathering(slots[0], shard, phase).copy(shard.value, "parameter")
+                self._launched[bucket] = _AllGather({slots[0]: whole})
             else:
-                work.wait()
+                self._launched[bucket] = self._all_gather(bucket, slots, phase)
 
-    def forget(self, slot: Slot) -> None:
-        """The slot's shard is about to change."""
-        if (index := self._home.get(slot)) is not None:
-            self._evict(index)
+    def wait(self, bucket: int) -> None:
+        """Make a launched or gathered bucket the most recently used of the window."""
+        if bucket in self._launched:
+            self.free(bucket)
+            self._update_shards()
+            self.window[bucket] = {}
+            for slot, tensor in self._finish(bucket).items():
+                self._put(bucket, slot, tensor)
+                if slot in self._written:
+                    self._put(bucket, slot, self._part(bucket, slot, self._written[slot]))
+        elif bucket in self.window:
+            self.window[bucket] = self.window.pop(bucket)
+
+    def fetch(self, bucket: int, phase: str) -> None:
+        """Gather a bucket that no schedule has foreseen."""
+        for old in to_free(self.window):
+            self.free(old)
+        self.launch(bucket, phase)
+        self.wait(bucket)
+
+    def serve(self, bucket: int, phase: str) -> None:
+        """Take part in a gather that only other trainers need."""
+        self.launch(bucket, phase)
+        self._finish(bucket)
+
+    def free(self, bucket: int) -> None:
+        for tensor in self.window.pop(bucket, {}).values():
+            self.owners.pop(tensor.data_ptr(), None)
+
+    def free_all(self) -> None:
+        self.window.clear()
+        self.owners.clear()
 
     def clear(self) -> None:
-        for index in [*self._window, *self._arriving]:
-            self._evict(index)
+        """All trainers have made their writes, and the shards are about to change."""
+        self.free_all()
+        self._written.clear()
 
-    def _fetch(self, index: int, slot: Slot) -> dict[Slot, Tensor]:
-        job = self._store.job
-        job.unsharded.write_back(quick=True)
-        while len(self._window) >= buckets.WINDOW:
-            self._evict(next(iter(self._window)))
-        job.unsharded.sweep()
-        phase = job.forward.phase
-        need = (index, phase or "other")
-        wanted = [need, *(self._forecast.after(need) if phase else ())]
-        for stray in self._arriving.keys() - {index for index, _ in wanted}:
-            self._evict(stray)
-        if missing := [w for w in wanted if w[0] not in self._arriving | self._window]:
-            what = f"gathering {slot.name}"
-            coordinator.ask(
-                job.uid, "gather", *missing, priority=coordinator.Priority.VALUE, what=what
+    def overwrite(self, slot: Slot, whole: Tensor, in_pass: bool) -> None:
+        """The slot's shard is about to be set from ``whole``, as it is on every trainer.
+
+        The gathered copy is changed rather than freed, so that the schedule still holds. In a pass,
+        a peer may launch a later gather before it has made this write, so the value is kept.
+        """
+        self._streams.join(slot.param.device)  # a prefetch may be reading the shard
+        self._written.pop(slot, None)
+        if in_pass:
+            self._written[slot] = own_copy(whole)
+        for bucket, tensors in self.window.items():
+            if slot in tensors:
+                self._put(bucket, slot, self._part(bucket, slot, whole))
+
+    def _all_gather(self, bucket: int, slots: list[Slot], phase: str) -> _AllGather:
+        if bucket not in self._layouts:
+            self._layouts[bucket] = FlatLayout(slots, self.buckets.mesh, self._rank, "gather")
+        layout = self._layouts[bucket]
+        if (bucket, phase) not in self._labels:
+            self._labels[bucket, phase] = layout.label("parameter", phase)
+        shards = [self._shards[slot].value.reshape(-1) for slot in slots]
+        flat = shards[0].new_empty(sum(layout.sizes))
+        own = flat.split(layout.sizes)[layout.group.rank]
+        # Each tile has memory of its own: code that keeps one must not keep the whole bucket.
+        tiles = list(map(flat.view if layout.in_place else flat.new_empty, layout.shapes))
+        with self._streams.fork(flat.device):
+            torch.cat(shards, out=own)
+            work = layout.group.all_gather(flat, own, layout.sizes, self._labels[bucket, phase])
+        return _AllGather(dict(zip(slots, tiles, strict=True)), work, flat)
+
+    def _finish(self, bucket: int) -> dict[Slot, Tensor]:
+        gather = self._launched.pop(bucket)
+        if gather.work is not None and gather.flat is not None:
+            layout, device = self._layouts[bucket], gather.flat.device
+            with torch.inference_mode(False), torch.no_grad(), self._streams.resume(device):
+                gather.work.wait()
+                if not layout.in_place:
+                    layout.copy_out(gather.flat, list(gather.tensors.values()))
+            self._streams.join(device)
+        return gather.tensors
+
+    def _put(self, bucket: int, slot: Slot, tensor: Tensor) -> None:
+        if (old := self.window[bucket].get(slot)) is not None:
+            self.owners.pop(old.data_ptr(), None)
+        self.window[bucket][slot] = tensor
+        if tensor.numel():
+            self.owners[tensor.data_ptr()] = slot, tensor
+
+    def _part(self, bucket: int, slot: Slot, whole: Tensor) -> Tensor:
+        """A copy of as much of ``whole`` as ``bucket`` gathers."""
+        mesh = self.buckets.mesh
+        axes = () if self.buckets.wholes.get(slot.name) == bucket else mesh.model
+        with torch.inference_mode(False), torch.no_grad():
+            return own_copy(
+                cut(whole, slot.layout.only(axes).ranges(whole.shape, mesh, self._rank))
             )
-        arrival, bucket = self._arriving.pop(index), self._buckets[index]
-        arrival.work.wait()
-        tiles = dict(zip(bucket.slots, bucket.unpack(arrival.flat), strict=True))
-        self.owners.update((tile.data_ptr(), s) for s, tile in tiles.items() if tile.numel())
-        return tiles
-
-    def _evict(self, index: int) -> None:
-        if (arrival := self._arriving.pop(index, None)) is not None:
-            arrival.work.wait()  # it reads the shards
-        for tile in self._window.pop(index, {}).values():
-            self.owners.pop(tile.data_ptr(), None)

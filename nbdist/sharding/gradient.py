@@ -7,19 +7,16 @@ gradient is stored. Anything else gets a gathered copy, and changes to that are 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from nbdist._torch import autograd
 from nbdist.sharding import parameter
-from nbdist.sharding.store import Slot
+from nbdist.sharding.store import Slot, Store
 from nbdist.sharding.unsharded import UnshardedCache
-
-if TYPE_CHECKING:
-    from nbdist.job.job import Job
 
 
 class Gradient(Tensor):
@@ -70,23 +67,32 @@ class Gradient(Tensor):
         return self._whole().clone().__reduce_ex__(protocol)
 
 
-class Gradients:
-    """The proxies of one job, and the norms that they share."""
+autograd.support_foreach(Gradient)
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
+
+class Gradients:
+    """The proxies of one job, and the norms that they share.
+
+    ``reduce_deferred`` reduces the gradients that `Job.no_sync` has left on this trainer.
+    """
+
+    def __init__(self, reduce_deferred: Callable[[], None]) -> None:
+        self._reduce_deferred = reduce_deferred
         self.proxies: dict[Slot, Gradient] = {}
         self._copies = UnshardedCache()
-        self._norms: dict[tuple[Slot, float], Tensor] = {}
+        self._norms: dict[tuple[Store, float], dict[Slot, Tensor]] = {}
+        self._blanks: dict[Slot, Tensor] = {}
 
     def get(self, slot: Slot) -> Tensor | None:
         if not slot.store.has_grad(slot):
             return None
-        if slot not in self.proxies:
-            proxy = parameter.placeholder(slot.param, slot.info.shape).as_subclass(Gradient)
+        if (proxy := self.proxies.get(slot)) is None:
+            if slot not in self._blanks:
+                with torch.inference_mode(False):
+                    self._blanks[slot] = parameter.placeholder(slot.param, slot.info.shape)
+            proxy = self.proxies[slot] = self._blanks[slot].as_subclass(Gradient)
             proxy._slot, proxy._owner = slot, self
-            self.proxies[slot] = proxy
-        return self.proxies[slot]
+        return proxy
 
     def assign(self, slot: Slot, grad: Tensor | None) -> None:
         if grad is None:
@@ -100,47 +106,51 @@ class Gradients:
             )
         else:
             grad = grad.detach()
-        self._copies.cancel(slot)
+        self._copies.discard(slot)
         self._write(slot, grad)
 
     def whole(self, slot: Slot) -> Tensor:
-        def read() -> Tensor:
-            self._copies.sweep()
-            self._job.backward.catch_up()
-            return slot.store.read_grad(slot)
+        kept = self._copies.get(slot)
+        return self._copies.load(slot, self._read, self._write) if kept is None else kept
 
-        return self._copies.lend(slot, read, lambda grad: self._write(slot, grad))
-
-    def norm(self, slot: Slot, order: float) -> Tensor:
-        """One request fetches the norms of the whole store, since clipping asks for each."""
+    def norms(self, store: Store, slots: Sequence[Slot], order: float) -> Sequence[Tensor]:
+        """One request fetches the norms of the whole store, since a loop may ask for each."""
         self._copies.write_back()
-        if (slot, order) not in self._norms:
-            self._job.backward.catch_up()
-            store = slot.store
-            slots = [s for s in store.slots if self._job.is_intercepted(s) and store.has_grad(s)]
-            norms = store.grad_norms(slots, order).unbind()
-            self._norms.update(((s, order), n) for s, n in zip(slots, norms, strict=True))
-        return self._norms[slot, order].to(slot.param.device, slot.param.dtype.to_real(), copy=True)
+        if (store, order) not in self._norms:
+            self._reduce_deferred()
+            held = [slot for slot in store.slots if slot.intercepted and store.has_grad(slot)]
+            each = store.grad_norms(held, order).unbind()
+            self._norms[store, order] = dict(zip(held, each, strict=True))
+        like = slots[0].param
+        norms = torch.stack([self._norms[store, order][slot] for slot in slots])
+        return norms.to(like.dtype.to_real()).to(like.device, non_blocking=norms.is_cpu).unbind()
 
-    def scale(self, slot: Slot, factor: Tensor | float) -> None:
-        self._copies.end(slot)
+    def scale(self, store: Store, slots: Sequence[Slot], factor: Tensor | float) -> None:
+        for slot in slots:
+            self._copies.release(slot)
         self._norms.clear()
-        slot.store.scale_grad(slot, factor)
+        store.scale_grads(slots, factor)
 
     def zero(self, slot: Slot) -> None:
-        self._copies.cancel(slot)
+        self._copies.discard(slot)
         self._norms.clear()
         slot.store.zero_grad(slot)
 
     def settle(self) -> None:
         """The stores are about to use or change gradients: bring in what user code did."""
-        self._copies.end_all()
+        self._copies.release_all()
         self._norms.clear()
 
     def forget(self) -> None:
-        self._copies.cancel_all()
+        self._copies.discard_all()
         self._norms.clear()
         self.proxies.clear()
+        self._blanks.clear()
+
+    def _read(self, slot: Slot) -> Tensor:
+        self._copies.sweep()
+        self._reduce_deferred()
+        return slot.store.read_grad(slot)
 
     def _write(self, slot: Slot, grad: Tensor | None) -> None:
         self._norms.clear()
@@ -158,13 +168,13 @@ def _norm(grad: Tensor, *args: Any, **kwargs: Any) -> Any:
     simple = all(other is None or other is False for other in others)
     if not (isinstance(grad, Gradient) and simple and isinstance(order, int | float) and order > 0):
         return NotImplemented
-    return grad._owner.norm(grad._live(), float(order))
+    return _each_norm([grad], order)[0]
 
 
 def _multiply(grad: Tensor, factor: Any = None, **kwargs: Any) -> Any:
     if not (isinstance(grad, Gradient) and _is_scalar(factor)) or kwargs:
         return NotImplemented
-    grad._owner.scale(grad._live(), factor)
+    _each_multiply([grad], factor)
     return grad
 
 
@@ -181,21 +191,48 @@ def _zero(grad: Gradient) -> Tensor:
     return grad
 
 
-def _each_norm(grads: Sequence[Tensor], ord: Any = 2, dtype: Any = None) -> list[Tensor]:
-    return [torch.linalg.vector_norm(grad, ord, dtype=dtype) for grad in grads]
+def _batches(grads: Sequence[Tensor]) -> Iterator[tuple[Gradients, Store, dict[int, Slot]]]:
+    """The proxies of one store, dtype and device at a time, by their positions in ``grads``."""
+    batches: dict[tuple[Any, ...], dict[int, Slot]] = {}
+    with autograd.unintercepted():
+        for position, grad in enumerate(grads):
+            if isinstance(grad, Gradient):
+                slot = grad._live()
+                key = grad._owner, slot.store, grad.dtype, grad.device
+                batches.setdefault(key, {})[position] = slot
+    return ((owner, store, slots) for (owner, store, _, _), slots in batches.items())
+
+
+def _plain(grads: Sequence[Tensor]) -> dict[int, Tensor]:
+    return {i: grad for i, grad in enumerate(grads) if not isinstance(grad, Gradient)}
+
+
+def _each_norm(grads: Sequence[Tensor], ord: Any = 2, dtype: Any = None) -> Any:
+    if dtype is not None or not (isinstance(ord, int | float) and ord > 0):
+        return NotImplemented
+    norms: dict[int, Tensor] = {}
+    if plain := _plain(grads):
+        norms.update(zip(plain, autograd.foreach_norm(list(plain.values()), ord), strict=True))
+    for owner, store, slots in _batches(grads):
+        norms.update(zip(slots, owner.norms(store, list(slots.values()), float(ord)), strict=True))
+    return [norms[position] for position in range(len(grads))]
 
 
 def _each_multiply(grads: Sequence[Tensor], factor: Any) -> Any:
-    return [grad.mul_(factor) for grad in grads] if _is_scalar(factor) else NotImplemented
+    if not _is_scalar(factor):
+        return NotImplemented
+    if plain := _plain(grads):
+        autograd.foreach_mul_(list(plain.values()), factor)
+    for owner, store, slots in _batches(grads):
+        owner.scale(store, list(slots.values()), factor)
+    return grads
 
 
 def _unscale(grads: Sequence[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
-    proxies = [grad for grad in grads if isinstance(grad, Gradient)]
-    largest = [grad._owner.norm(grad._live(), math.inf) for grad in proxies]
-    plain = [grad for grad in grads if not isinstance(grad, Gradient)]
-    autograd.unscale_and_check_(plain + largest, found_inf, inverse_scale)
-    for grad in proxies:
-        grad.mul_(inverse_scale.reshape(()))
+    proxies: list[Tensor] = [grad for grad in grads if isinstance(grad, Gradient)]
+    largest = _each_norm(proxies, math.inf)
+    autograd.unscale_and_check_([*_plain(grads).values(), *largest], found_inf, inverse_scale)
+    _each_multiply(proxies, inverse_scale.reshape(()))
 
 
 _SHORTCUTS: dict[Any, Callable[..., Any]] = {

@@ -1,54 +1,56 @@
 """The store for parameters on the trainers' mesh: replicated, or in shards."""
 
-from __future__ import annotations
-
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from nbdist import comm
-from nbdist.plan import Layout, Mesh, Placement, Resolved
+from nbdist._torch import autograd
+from nbdist.plan import Layout, Mesh, Resolved
 from nbdist.sharding import coordinator, parameter
-from nbdist.sharding.coordinator import Priority, Request
-from nbdist.sharding.flat import layout_of, tile_shape
+from nbdist.sharding.buckets import Buckets
+from nbdist.sharding.coordinator import Priority, Request, Service
 from nbdist.sharding.gather import Gatherer
+from nbdist.sharding.norms import sharded_norms
 from nbdist.sharding.reduce import Reducer
-from nbdist.sharding.reshard import LocalShard, Resharder, cut, is_elementwise, movers, own_copy
-from nbdist.sharding.store import Content, Slot, Store
+from nbdist.sharding.reshard import (
+    LocalShard,
+    Resharder,
+    cut,
+    is_elementwise,
+    movers,
+    own_copy,
+    spec_of,
+)
+from nbdist.sharding.schedule import Action
+from nbdist.sharding.scheduler import Collectives
+from nbdist.sharding.state import JobState
+from nbdist.sharding.store import Content, ContentSpec, Move, Slot, Store
 from nbdist.sharding.tiles import Tiles, tiles_of, whole_on
-
-if TYPE_CHECKING:
-    from nbdist.job.job import Job
+from nbdist.sharding.unsharded import UnshardedCache
 
 
 class MeshStore(Store):
     """A replicated slot is *plain*: the parameter holds its own value, gradient and state."""
 
-    def __init__(self, job: Job) -> None:
-        super().__init__(job)
-        self.movers = movers()
-        self.rank = self.movers.rank
-        self.mesh = Mesh((("dp", self.movers.size),), ("dp",))
+    def __init__(self, state: JobState, unsharded: UnshardedCache) -> None:
+        super().__init__()
+        self._state, self._unsharded = state, unsharded
+        self.rank, self._trainers = movers().rank, movers().size
+        self.mesh = Mesh((("dp", self._trainers),), ("dp",))
         self.shards: dict[Slot, LocalShard] = {}
         self._staged: dict[Slot, tuple[LocalShard, bool]] = {}
-        self._leaves: dict[Slot, Tensor] = {}
-        coordinator.offer(job.uid, "gather", lambda request: self.gatherer.serve(request))
-        coordinator.offer(job.uid, "whole", self._serve_whole)
-        coordinator.offer(job.uid, "norms", self._serve_norms)
-
-    @cached_property
-    def gatherer(self) -> Gatherer:
-        return Gatherer(self)
-
-    @cached_property
-    def reducer(self) -> Reducer:
-        return Reducer(self)
+        self._scheduler = coordinator.scheduler()
+        self._unscheduled_bytes = 0
+        self._gather = Service(state.uid, self._serve_gather, Priority.BUCKET)
+        self._reduce = Service(state.uid, self._serve_reduce, Priority.BUCKET)
+        self._gather_state = Service(state.uid, self._serve_state, Priority.VALUE)
+        self._gather_grad = Service(state.uid, self._serve_grad, Priority.RESULT)
+        self._norms = Service(state.uid, self._serve_norms, Priority.RESULT)
+        self._rebuild()
 
     @property
     def lockstep(self) -> bool:
@@ -65,95 +67,104 @@ class MeshStore(Store):
         """The slot's shard; for a plain slot, a view of the parameter as one."""
         if slot in self.shards:
             return self.shards[slot]
-        holders = [0] if slot.placement is None else range(self.movers.size)
-        state = self.job.optimizer.state.get(slot.param, {}) if self.job.optimizer else {}
-        return LocalShard(
-            self._whole_on(holders, slot), slot.param.detach(), slot.param.grad, state
-        )
+        tiles = self._whole_on([0] if slot.placement is None else range(self._trainers), slot)
+        state = self._state.optimizer.state.get(slot.param, {}) if self._state.optimizer else {}
+        return LocalShard(tiles, slot.param.detach(), slot.param.grad, state)
 
     # Moves
 
     def keeps(self, slot: Slot, resolved: Resolved) -> bool:
         if resolved.mesh == self.mesh:
             return True
-        return self.shard(slot).tiles == tiles_of(layout_of(slot), slot.info.shape, resolved.mesh)
+        return self.shard(slot).tiles == tiles_of(slot.layout, slot.info.shape, resolved.mesh)
 
-    def export(self, slot: Slot) -> Content | None:
+    def specs(self, slots: Sequence[Slot], source: int = 0) -> list[ContentSpec]:
+        """Rank ``source``'s copy is used for optimizer state that is not sharded."""
+        shards = map(self.shard, slots if self.rank == source else ())
+        own = [spec_of(shard.value, shard.grad, shard.state) for shard in shards]
+        return coordinator.everyone().share_object(own, "describing what moves")[source]
+
+    def export(self, slot: Slot, spec: ContentSpec) -> Content | None:
         shard = self.shard(slot)
-        whole = Resharder(slot.name, shard.tiles, self._whole_on([0], slot)).shard(shard)
+        whole = Resharder(slot.name, shard.tiles, self._whole_on([0], slot)).shard(shard, spec)
         return Content(whole.value, whole.grad, whole.state) if self.rank == 0 else None
 
-    def stage(self, slot: Slot, placement: Placement, resolved: Resolved) -> None:
-        assert isinstance(placement, Layout)
-        plain = resolved.mesh.count(placement.axes) == 1
-        tiles = tiles_of(placement, slot.info.shape, resolved.mesh)
-        if read_tile := getattr(slot.store, "read_tile", None):  # a checkpoint
-            value, state = read_tile(slot, tiles[self.rank])
-            self._staged[slot] = LocalShard(tiles, value, None, state), plain
-            return
-        if slot.store is self:
-            source = self.shard(slot)
+    def stage(self, moves: Sequence[Move], resolved: Resolved) -> None:
+        for move in moves:
+            assert isinstance(move.placement, Layout)
+            tiles = tiles_of(move.placement, move.slot.info.shape, resolved.mesh)
+            plain = resolved.mesh.count(move.placement.axes) == 1
+            self._staged[move.slot] = self._moved(move, tiles), plain
+
+    def _moved(self, move: Move, tiles: Tiles) -> LocalShard:
+        slot, tile = move.slot, tiles[self.rank]
+        assert tile is not None
+        if (part := move.source.read_shard(slot, tile)) is not None:
+            return LocalShard(tiles, part.value, part.grad, part.state)
+        if move.source is self:
+            old = self.shard(slot)
         else:
-            content = slot.store.export(slot) or Content(torch.empty(0, dtype=slot.param.dtype))
+            content = move.content() or Content(torch.empty(0, dtype=slot.param.dtype))
             value = content.value.to(slot.param.device)
             grad = None if content.grad is None else content.grad.to(value.device)
-            source = LocalShard(self._whole_on([0], slot), value, grad, _near(content.state, value))
-        shard = Resharder(slot.name, source.tiles, tiles).shard(source)
-        self._staged[slot] = replace(shard, value=shard.value.contiguous()), plain
+            old = LocalShard(self._whole_on([0], slot), value, grad, _beside(content.state, value))
+        new = Resharder(slot.name, old.tiles, tiles).shard(old, move.spec)
+        return replace(new, value=new.value.contiguous())
 
     def abandon(self) -> None:
         self._staged.clear()
 
     def release(self, slot: Slot) -> None:
         self.shards.pop(slot, None)
-        self._reset()
 
     def adopt(self, slot: Slot) -> None:
         shard, plain = self._staged.pop(slot)
         if plain:
             parameter.fill(slot, shard.value, shard.grad)
-            if self.job.optimizer and shard.state:
-                self.job.optimizer.state[slot.param] = shard.state
+            if self._state.optimizer and shard.state:
+                self._state.optimizer.state[slot.param] = shard.state
         else:
             self.shards[slot] = shard
-        self._reset()
+
+    def quiesce(self) -> None:
+        coordinator.scheduler().leave_pass()
+        self.gatherer.clear()
 
     def arrange(self, resolved: Resolved) -> None:
         self.mesh = resolved.mesh
-        self._reset()
+        self._rebuild()
 
     # Values
 
     def read(self, slot: Slot) -> Tensor:
         if self.is_plain(slot):
             return slot.param.detach()
-        if self.mesh.count(layout_of(slot).only(self.mesh.model).axes) == 1:
-            return self.gatherer.tile(slot)
-        self.job.unsharded.sweep()
-        return self._ask_whole(slot, "value", Priority.VALUE)
+        return self._unshard(self.buckets.for_whole(slot.name), slot)
+
+    def reread(self, slot: Slot) -> None:
+        """The schedule lists every use, so that it does not depend on what code holds on to."""
+        with coordinator.lock():
+            self._scheduler.use(self._use(self.buckets.for_whole(slot.name)), needed=False)
 
     def tile(self, slot: Slot) -> Tensor:
-        """The tile for a compiled program; its gradient is taken as joined."""
-        gathered = self.gatherer.covers(slot)
-        value = self.gatherer.tile(slot).detach() if gathered else self.local(slot)
-        if not (slot.param.requires_grad and torch.is_grad_enabled()):
-            return value
-        leaf = self._leaves.get(slot)
-        if leaf is None or not (gathered or leaf.data_ptr() == value.data_ptr()):
-            shape = tile_shape(slot, self.mesh, self.rank)
-            leaf = parameter.placeholder(value, shape) if gathered else value.detach()
-            leaf.requires_grad_().register_post_accumulate_grad_hook(
-                lambda leaf: self._take_joined(slot, leaf)
-            )
-            self._leaves[slot] = leaf
-        return parameter.attach(leaf, value, slot.param) if gathered else leaf
+        """The value gathered along the data axes, which a data axis must shard."""
+        return self._unshard(self.buckets.tiles[slot.name], slot)
+
+    def tile_at(self, address: int) -> tuple[Slot, Tensor] | None:
+        """The up-to-date result of `tile` at this address, if there is one, with its slot."""
+        found = self.gatherer.owners.get(address) or self._unsharded.owners.get(address)
+        if found is None or found[0].name not in self.buckets.tiles:
+            return None
+        whole = found[0].name in self.buckets.wholes and found[1].shape == found[0].info.shape
+        return None if whole else found
 
     def write(self, slot: Slot, value: Tensor) -> None:
-        self.gatherer.forget(slot)
+        in_pass = self._state.phase is not None or self._scheduler.replaying
+        self.gatherer.overwrite(slot, value.to_dense(), in_pass)
         self.local(slot).copy_(self._mine(slot, value))
 
     def read_state(self, slot: Slot) -> dict[str, Any]:
-        return self._ask_whole(slot, "state", Priority.VALUE)
+        return self._gather_state.request(slot.index, what=f"gathering {slot.name}'s state")
 
     def write_state(self, slot: Slot, state: dict[str, Any]) -> None:
         self.shards[slot].state = {
@@ -163,19 +174,24 @@ class MeshStore(Store):
 
     # Gradients
 
-    def add_grad(self, slot: Slot, grad: Tensor, sync: bool) -> None:
-        self.reducer.add_own(slot, grad, sync)
+    def add_grad(self, slot: Slot, grad: Tensor | None, sync: bool) -> None:
+        """``grad`` is None for a plain slot, whose gradient is in its ``.grad``."""
+        if self.reducer.add_own(slot, grad, sync):
+            self._on_ready(slot)
 
-    def add_reduced(self, slot: Slot, grad: Tensor) -> None:
-        shard = self.shards[slot]
-        shard.grad = grad if shard.grad is None else shard.grad.add_(grad)
+    def add_joined(self, slot: Slot, grad: Tensor, sync: bool) -> None:
+        """Take the gradient of a tile, which a partitioned program has summed over its group."""
+        if self.reducer.add_joined(slot, grad, sync):
+            self._on_ready(slot)
 
     def has_grad(self, slot: Slot) -> bool:
-        reducer = self.reducer
-        return self.shard(slot).grad is not None or slot in reducer.pending or slot in reducer.own
+        shard, reducer = self.shards.get(slot), self.reducer
+        grad = slot.param.grad if shard is None else shard.grad
+        return grad is not None or slot in reducer.pending or slot in reducer.own
 
     def read_grad(self, slot: Slot) -> Tensor:
-        return self._ask_whole(slot, "grad", Priority.RESULT)
+        phase = self._state.phase or "other"
+        return self._gather_grad.request(slot.index, phase, what=f"gathering {slot.name}.grad")
 
     def write_grad(self, slot: Slot, grad: Tensor | None) -> None:
         self.reducer.pending.pop(slot, None)
@@ -187,25 +203,25 @@ class MeshStore(Store):
         self.shards[slot].grad = torch.zeros_like(self.local(slot))
 
     def scale_grad(self, slot: Slot, factor: Tensor | float) -> None:
-        reducer = self.reducer
-        for grad in self.shards[slot].grad, reducer.pending.get(slot), reducer.own.get(slot):
-            if grad is not None:
-                grad.mul_(factor)
+        self.scale_grads([slot], factor)
+
+    def scale_grads(self, slots: Sequence[Slot], factor: Tensor | float) -> None:
+        pending, own = self.reducer.pending, self.reducer.own
+        held = (g for s in slots for g in (self.shards[s].grad, pending.get(s), own.get(s)))
+        if grads := [grad for grad in held if grad is not None]:
+            autograd.foreach_mul_(grads, factor)
 
     def grad_norms(self, slots: Sequence[Slot], order: float) -> Tensor:
         what = f"taking the norm of the gradient of {slots[0].name}"
-        norms = coordinator.ask(self.job.uid, "norms", order, priority=Priority.RESULT, what=what)
+        norms = self._norms.request(order, what=what)
         return torch.stack([norms[slot] for slot in slots])
 
     # Steps
 
-    def start_forward(self) -> None:
-        self.gatherer.start_pass()
-
     @contextmanager
     def exposed(self) -> Iterator[None]:
         """Inside, the optimizer sees each sharded parameter as this trainer's shard of it."""
-        state = self.job.optimizer.state
+        state = self._state.optimizer.state
         self.gatherer.clear()
         outside = {}
         try:
@@ -227,7 +243,7 @@ class MeshStore(Store):
                     state[param] = stand_in
 
     def recover(self, replaced: frozenset[str]) -> None:
-        self._reset()
+        self._rebuild()
         for slot in self.slots:
             if self.is_plain(slot):
                 slot.param.grad = None
@@ -236,11 +252,13 @@ class MeshStore(Store):
 
     def copy_replicas(self, source: int) -> None:
         """*Together.* Make the replicated parameters and their state equal those of ``source``."""
-        for slot in filter(self.is_plain, self.slots):
+        slots = list(filter(self.is_plain, self.slots))
+        for slot, spec in zip(slots, self.specs(slots, source), strict=True):
             shard = self.shard(slot)
-            mover = Resharder(slot.name, self._whole_on([source], slot), shard.tiles, source=source)
-            shard.value.copy_(mover.tensor(shard.value, "parameter"))
-            self.job.optimizer.state[slot.param] = mover.state(shard.state, shard.value)
+            resharder = Resharder(slot.name, self._whole_on([source], slot), shard.tiles)
+            shard.value.copy_(resharder.tensor(shard.value, "parameter"))
+            if self._state.optimizer:
+                self._state.optimizer.state[slot.param] = resharder.state(shard, spec)
 
     def memory(self) -> dict[tuple[Any, str], int]:
         held: dict[tuple[Any, str], int] = {}
@@ -254,82 +272,82 @@ class MeshStore(Store):
                     held[key] = held.get(key, 0) + size
         return held
 
-    def _reset(self) -> None:
-        self._leaves.clear()
-        for built in "gatherer", "reducer":
-            self.__dict__.pop(built, None)
+    def close(self) -> None:
+        self.slots = []
+        self._rebuild()
+
+    def _rebuild(self) -> None:
+        """Drop all that is gathered or under way, and fill buckets for the slots as they are."""
+        params = {slot.name: (slot.info, slot.layout) for slot in self.slots}
+        with autograd.unintercepted():
+            devices = {slot.name: slot.param.device.type for slot in self.slots}
+        self.buckets = Buckets(self.mesh, params, devices)
+        self.gatherer = Gatherer(self.buckets, self.shards, self.rank, self._update_shards)
+        self.reducer = Reducer(self.buckets, self.slots, self.shards, self.rank)
+        self._scheduler.attach(self._state.uid, Collectives(self.gatherer, self.reducer))
+
+    def _update_shards(self) -> None:
+        self._unsharded.write_back(quick=True)
+        self._unsharded.sweep()
 
     def _whole_on(self, ranks: Sequence[int], slot: Slot) -> Tiles:
-        return whole_on(ranks, slot.info.shape, self.movers.size)
+        return whole_on(ranks, slot.info.shape, self._trainers)
 
     def _mine(self, slot: Slot, whole: Tensor) -> Tensor:
-        tile = layout_of(slot).ranges(slot.info.shape, self.mesh, self.rank)
-        return cut(whole.to_dense(), tile)
+        return cut(whole.to_dense(), slot.layout.ranges(slot.info.shape, self.mesh, self.rank))
 
-    def _take_joined(self, slot: Slot, leaf: Tensor) -> None:
-        if self._leaves.get(slot) is not leaf:
-            raise RuntimeError(
-                f"{slot.name} was moved after the forward that this backward belongs to. "
-                "Run the forward again."
-            )
-        grad, leaf.grad = leaf.grad, None
-        if grad is not None:
-            backward = self.job.backward
-            with backward.lock:
-                backward.arrived(slot)
-                self.reducer.add_joined(slot, grad.detach(), backward.sync)
+    def _use(self, bucket: int) -> Action:
+        return Action("use", self._state.uid, bucket, self._state.phase or "other")
 
-    def _ask_whole(self, slot: Slot, part: str, priority: Priority) -> Any:
-        what = f"gathering {slot.name}" + {"grad": ".grad", "state": "'s state"}.get(part, "")
-        phase = self.job.forward.phase or "other"
-        return coordinator.ask(
-            self.job.uid, "whole", slot.index, part, phase, priority=priority, what=what
-        )
+    def _unshard(self, bucket: int, slot: Slot) -> Tensor:
+        use = self._use(bucket)
+        with coordinator.lock():
+            while not self._scheduler.use(use):
+                what = f"gathering {slot.name}"
+                self._gather.request(bucket, use.phase, what=what, begins=self._kind_of_pass())
+            return self.gatherer.window[bucket][slot]
+
+    def _on_ready(self, slot: Slot) -> None:
+        """With no schedule to free whole gradients, ask to reduce them once they fill a bucket."""
+        plain, scheduled = self.is_plain(slot), self._scheduler.replaying
+        self._scheduler.grad(Action("grad", self._state.uid, slot.name), plain)
+        if not plain and not scheduled:
+            self._unscheduled_bytes += self.buckets.nbytes[slot.name]
+            if self._unscheduled_bytes >= self.buckets.limit:
+                self._reduce.request(what=f"reducing {slot.name}.grad", begins=self._kind_of_pass())
+
+    def _kind_of_pass(self) -> object:
+        state = self._state
+        if self._scheduler.in_pass or state.phase is None:
+            return None
+        return state.phase, state.sync, state.model.training, torch.is_grad_enabled()
+
+    def _serve_gather(self, request: Request) -> None:
+        self._unscheduled_bytes = 0
+        (self.gatherer.fetch if request.mine else self.gatherer.serve)(*request.args)
+
+    def _serve_reduce(self, request: Request) -> None:
+        """At this priority the coordinator has launched the reductions that are ready."""
+        self._unscheduled_bytes = 0
 
     @torch.no_grad()
-    def _serve_whole(self, request: Request) -> Any:
-        index, part, phase = request.args
-        self.job.unsharded.write_back(quick=True)
-        slot = self.job.slots[index]
+    def _serve_state(self, request: Request) -> dict[str, Any]:
+        slot = self._state.slots[request.args[0]]
         shard = self.shards[slot]
-        mover = Resharder(
-            slot.name, shard.tiles, self._whole_on(range(self.movers.size), slot), phase
-        )
-        if part == "state":
-            return mover.state(shard.state, shard.value)
-        if part == "value":
-            local, kind = shard.value, "parameter"
-        else:
-            local = torch.zeros_like(shard.value) if shard.grad is None else shard.grad
-            kind = "gradient"
-        whole = mover.tensor(local, kind)
-        return whole.clone() if whole is local else whole
+        return Resharder.gathering(slot, shard, "other").state(shard, *self.specs([slot]))
+
+    @torch.no_grad()
+    def _serve_grad(self, request: Request) -> Tensor:
+        slot = self._state.slots[request.args[0]]
+        shard = self.shards[slot]
+        local = torch.zeros_like(shard.value) if shard.grad is None else shard.grad
+        return Resharder.gathering(slot, shard, request.args[1]).copy(local, "gradient")
 
     @torch.no_grad()
     def _serve_norms(self, request: Request) -> dict[Slot, Tensor]:
-        (order,) = request.args
-        slots = [slot for slot in self.slots if slot in self.shards]
-        device = comm.world().device
-        parts = []
-        for slot in slots:
-            grad = self.shards[slot].grad
-            if grad is None or not grad.numel():
-                parts.append(torch.zeros((), dtype=torch.float64, device=device))
-            else:
-                dtype = torch.promote_types(grad.dtype, torch.float32)
-                norm = torch.linalg.vector_norm(grad, order, dtype=dtype)
-                parts.append(norm.to(device, torch.float64))
-        norms = torch.stack(parts)
-        if math.isinf(order):
-            norms = norms.nan_to_num(math.inf, math.inf)  # a maximum may lose NaN
-            self.movers.all_reduce(norms, None, op="max").wait()
-        else:
-            copies = [self.mesh.size // self.mesh.count(layout_of(slot).axes) for slot in slots]
-            sums = norms**order / norms.new_tensor(copies)
-            self.movers.all_reduce(sums, None).wait()
-            norms = sums ** (1 / order)
-        return dict(zip(slots, norms.unbind(), strict=True))
+        grads = {slot: self.shards[slot].grad for slot in self.slots if slot in self.shards}
+        return sharded_norms(grads, self.mesh, *request.args)
 
 
-def _near(state: dict[str, Any], value: Tensor) -> dict[str, Any]:
+def _beside(state: dict[str, Any], value: Tensor) -> dict[str, Any]:
     return {k: v.to(value.device) if is_elementwise(v, value) else v for k, v in state.items()}

@@ -11,7 +11,7 @@ import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, Protocol
 
 import torch
@@ -32,6 +32,7 @@ _METADATA = frozenset(
     """.split()  # noqa: SIM905
 )
 _LIKE = frozenset(f"{fill}_like" for fill in ("empty", "zeros", "ones", "full", "rand", "randn"))
+_DIFFERENTIATING = frozenset([torch.autograd.grad, torch.autograd.backward, Tensor.backward])
 
 
 class ParameterHandler(Protocol):
@@ -54,7 +55,8 @@ def placeholder(like: Tensor, shape: Sequence[int]) -> Tensor:
 class _Attach(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, leaf: Tensor, value: Tensor, param_id: int) -> Tensor:
-        ctx.origin = value.data_ptr(), param_id  # once freed, the address may be another's
+        # Once freed, the address may be another's.
+        ctx.origin = value.data_ptr(), param_id, autograd.version(value)
         ctx.set_materialize_grads(False)  # unused stays unused
         return value.detach()
 
@@ -76,6 +78,7 @@ def name_of(func: Any) -> str:
     return name
 
 
+@lru_cache(maxsize=4096)
 def is_metadata(func: Any) -> bool:
     """Whether a placeholder gives the right answer. `torch.autograd.grad` needs the leaf itself."""
     return name_of(func) in _METADATA or name_of(func) in _LIKE or func is torch.autograd.grad
@@ -117,7 +120,7 @@ class Intercepted:
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if is_metadata(func):
-            if func is torch.autograd.grad or name_of(func) == "backward":
+            if func in _DIFFERENTIATING:
                 for leaf in autograd.leaves((args, kwargs)):
                     if isinstance(leaf, Intercepted):
                         leaf._nbdist_handler.check_in_graph()
@@ -182,7 +185,7 @@ def _intercepted(cls: type) -> type:
     return type(cls.__name__, (Intercepted, cls), {"_nbdist_class": cls})
 
 
-def free_storage(param: Any, link: ParameterHandler) -> None:
+def free_storage(param: Any, handler: ParameterHandler) -> None:
     """Free the parameter's own data, and intercept it."""
     if not isinstance(param, Intercepted):
         param.grad = None
@@ -190,14 +193,14 @@ def free_storage(param: Any, link: ParameterHandler) -> None:
         torch.autograd.graph.increment_version(param)  # a live graph may have saved it
         cls: Any = type(param)
         param.__class__ = _intercepted(cls)
-    param._nbdist_handler = link
+    param._nbdist_handler = handler
 
 
 def fill(slot: Slot, value: Tensor, grad: Tensor | None) -> None:
     """Make the parameter an ordinary one, with this value."""
     param: Any = slot.param
+    vars(param).pop("_nbdist_handler", None)
     if isinstance(param, Intercepted):
-        del param._nbdist_handler
         param.__class__ = param._nbdist_class
         slot.param.data = value
     elif value.data_ptr() != param.data_ptr():

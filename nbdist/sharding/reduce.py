@@ -1,259 +1,310 @@
-"""Average the gradients of parameters on the mesh, in buckets that overlap backward.
+"""Average the gradients of parameters on the mesh, a bucket at a time. The scheduler says when.
 
 A gradient comes in one of two ways. Eager code gives a whole one for this trainer's *own* rows. A
-compiled program gives a tile that is *joined*: summed over the model group already. Own gradients
-are averaged over the model axes; then all are averaged over the data axes.
+partitioned program gives a tile that is *joined*: summed over the model group already. Own
+gradients are averaged over the model axes; then all are averaged over the data axes.
 """
 
-from __future__ import annotations
-
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from math import prod
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from nbdist import comm
-from nbdist.sharding import buckets
-from nbdist.sharding.flat import FlatLayout, data_axes, layout_of, tile_shape
-from nbdist.sharding.gather import gathered_bytes
-from nbdist.sharding.reshard import cut
+from nbdist._torch import autograd
+from nbdist.sharding import buckets as bucketing
+from nbdist.sharding.buckets import Buckets
+from nbdist.sharding.flat import FlatLayout, tile_shape
+from nbdist.sharding.reshard import LocalShard, cut, own_copy
 from nbdist.sharding.sparse import average_sparse
 from nbdist.sharding.store import Slot
+from nbdist.sharding.streams import CopyStreams
 from nbdist.traffic import Label
 
-if TYPE_CHECKING:
-    from nbdist.sharding.mesh_store import MeshStore
-
-
-def mask_of(slots: Sequence[Slot]) -> int:
-    return sum(1 << slot.index for slot in slots)
-
-
-def accumulate(grads: dict[Slot, Tensor], slot: Slot, grad: Tensor) -> None:
-    grads[slot] = grads[slot].add_(grad) if slot in grads else grad
-
-
-@dataclass
-class _Flight:
-    work: comm.Work | None
-    result: Tensor
+_KEPT_BUCKETS = 1024
 
 
 class _Bucket:
     """Reduce-scatters along the data axes that shard its slots, and all-reduces along the rest."""
 
-    def __init__(self, slots: Sequence[Slot], store: MeshStore) -> None:
-        mesh = store.mesh
-        sharded = data_axes(slots[0], mesh)
-        self.slots, self.mask = slots, mask_of(slots)
-        self.plain = store.is_plain(slots[0])
-        self.pieces = FlatLayout(slots, mesh, store.rank, "gradient") if sharded else None
+    def __init__(self, slots: Sequence[Slot], buckets: Buckets, rank: int) -> None:
+        mesh, sharded = buckets.mesh, buckets.data_axes[slots[0].name]
+        self.slots, self.names = slots, frozenset(slot.name for slot in slots)
+        self.layout = FlatLayout(slots, mesh, rank, "gradient") if sharded else None
         rest = [axis for axis in mesh.data if axis not in sharded]
-        self.replicas = comm.group(mesh.peers(store.rank, rest), "gradient")
-        self.shapes = [tile_shape(slot, mesh, store.rank) for slot in slots]
-        self.scatter_label = self.pieces.label("gradient", "backward") if self.pieces else None
-        local = [store.local(slot) for slot in slots]
-        self.local_shapes = [tensor.shape for tensor in local]
-        self.counts = [tensor.numel() for tensor in local]
-        sizes = tuple((slot.name, t.nbytes) for slot, t in zip(slots, local, strict=True))
-        self.label = Label("gradient", "backward", sizes)
+        self.replicas = comm.group(mesh.peers(rank, rest), "gradient")
+        self.shapes = [tile_shape(slot, mesh, rank) for slot in slots]
+        self.scatter_label = self.layout.label("gradient", "backward") if self.layout else None
+        self.local_shapes = [s.layout.local_shape(s.info.shape, mesh, rank) for s in slots]
+        self.counts = list(map(prod, self.local_shapes))
+        self.label = _label(slots, self.counts)
+
+
+@dataclass
+class _Reduction:
+    number: int
+    bucket: _Bucket
+    result: Tensor
+    work: comm.Work | None
+    consumed: bool = False
+    """Whether it holds the only copy of some of this trainer's gradients."""
+
+
+class Leftovers(NamedTuple):
+    """What the other trainers must know to finish a backward in the same way."""
+
+    launched: int
+    unsent: list[str]
+    """Gradients that are in none of those reductions, or have grown since."""
+    own: list[str]
+    """Gradients that are still to be averaged over the model axes."""
+    discarded: int
+    """The reductions below this number belong to a backward that raised."""
 
 
 class Reducer:
     """The gradients of one mesh store between backward and their reduction."""
 
-    def __init__(self, store: MeshStore) -> None:
-        self._store = store
-        mesh = store.mesh
+    def __init__(
+        self, buckets: Buckets, slots: Iterable[Slot], shards: Mapping[Slot, LocalShard], rank: int
+    ) -> None:
+        self._buckets, self._shards, self._rank = buckets, shards, rank
+        self._slots = {slot.name: slot for slot in slots}
+        mesh = buckets.mesh
         self._replicas = mesh.count(mesh.data)
-        self._model = comm.group(mesh.peers(store.rank, mesh.model), "gradient")
-        self._sparse = [slot for slot in store.slots if slot.info.kind == "sparse"]
-        self._dense = mask_of([slot for slot in store.slots if slot.info.kind != "sparse"])
+        self._model = comm.group(mesh.peers(rank, mesh.model), "gradient")
         self.pending: dict[Slot, Tensor] = {}
         """Tiles of sharded slots, not yet averaged over the data axes."""
         self.own: dict[Slot, Tensor] = {}
         """Whole gradients of sharded slots, not yet averaged over the model axes."""
-        self._order: dict[Slot, None] = {}
-        self._seen = 0
-        self._buckets: list[_Bucket] = []
-        self._flights: list[_Flight | None] = []
-        self._ready = self._late = self._own = 0
-        self._fill([slot for slot in reversed(store.slots) if slot.param.requires_grad])
+        self.in_backward = False
+        """Whether a backward that reduces has produced a gradient, and is not finished."""
+        self.ready: dict[str, None] = {}
+        """The gradients that it has produced since they were last sent, in order."""
+        self._unsent: dict[str, None] = {}
+        self._own: set[str] = set()
+        self._built: dict[tuple[str, ...], _Bucket] = {}
+        self._reductions: list[_Reduction] = []
+        self._scattering: tuple[_Reduction, list[Tensor]] | None = None
+        self._launched = self._discarded = 0
+        self._streams = CopyStreams()
 
-    def add_own(self, slot: Slot, grad: Tensor | None, sync: bool) -> None:
-        """``grad`` is None for a replicated slot, whose gradient is in its ``.grad``."""
-        if self._model.size == 1:
-            if grad is not None:
-                accumulate(self.pending, slot, grad.to_dense())
-            self._arrive(slot, sync)
-            return
+    def add_own(self, slot: Slot, grad: Tensor | None, sync: bool) -> bool:
+        """``grad`` is None if it is in the slot's ``.grad``. Returns whether it is ready now."""
         if grad is not None:
-            accumulate(self.own, slot, grad.to_dense())
-        self._own |= 1 << slot.index
+            _accumulate(self.pending if self._model.size == 1 else self.own, slot, grad.to_dense())
+        if self._model.size == 1:
+            return self._arrive(slot, sync)
+        self._own.add(slot.name)
+        return False
 
-    def add_joined(self, slot: Slot, grad: Tensor, sync: bool) -> None:
+    def add_joined(self, slot: Slot, grad: Tensor, sync: bool) -> bool:
         grad = grad.div_(self._model.size)
-        if not self._store.is_plain(slot):
-            accumulate(self.pending, slot, grad)
+        if slot in self._shards:
+            _accumulate(self.pending, slot, grad)
         else:
             param = slot.param
             param.grad = grad if param.grad is None else grad.add_(param.grad)
-        self._arrive(slot, sync)
+        return self._arrive(slot, sync)
 
-    def report(self) -> list[int]:
-        """What the other trainers must know to finish this backward in the same way."""
-        return [len(self._flights), self._late, self._own]
-
-    def finish(self, used: int, reports: Sequence[Sequence[int]]) -> None:
-        """*Together.* Reduce the slots that any trainer used."""
-        started = late = own = 0
-        for report in reports:
-            started, late, own = max(started, report[0]), late | report[1], own | report[2]
-        self._average_own(own & self._dense)
-        for bucket in self._buckets[len(self._flights) :]:
-            self._flights.append(self._launch(bucket) if bucket.mask & used else None)
-        for index, (bucket, flight) in enumerate(zip(self._buckets, self._flights, strict=True)):
-            if flight is None:
-                continue
-            if index < started and bucket.mask & (late | own):
-                # Some trainer sent this bucket before all of its gradient had come.
-                self._land(bucket, flight, 0 if bucket.plain else used)
-                flight = self._launch(bucket)
-            self._land(bucket, flight, used)
-        for slot in self._sparse:
-            if used >> slot.index & 1:
-                average_sparse(slot)
-        self._flights, self._ready, self._late, self._own = [], 0, 0, 0
-        if used & self._dense & ~self._seen:
-            self._learn(used)
-
-    def drop_flights(self) -> None:
-        """A backward raised: forget the buckets that it had sent."""
-        for flight in self._flights:
-            if flight is not None and flight.work is not None:
-                flight.work.wait()
-        self._flights, self._ready, self._late = [], 0, 0
-
-    def _fill(self, expected: Sequence[Slot]) -> None:
-        """Put the slots expected in backward first, and keep the others out of their buckets."""
-        store, known = self._store, set(expected)
-        slots = [*expected, *(slot for slot in store.slots if slot not in known)]
-
-        def key(slot: Slot) -> tuple[object, ...]:
-            kind = store.is_plain(slot), slot.info.dtype, slot.param.device.type
-            return slot in known, data_axes(slot, store.mesh), *kind
-
-        def limit(slot: Slot, first: bool) -> int:
-            if data_axes(slot, store.mesh):
-                return store.gatherer.limit
-            return buckets.MIB if first else buckets.REPLICATED_BUCKET
-
-        dense = (slot for slot in slots if slot.info.kind != "sparse")
-        runs = buckets.fill(dense, key, lambda slot: gathered_bytes(slot, store), limit)
-        self._buckets = [_Bucket(run, store) for run in runs]
-
-    def _learn(self, used: int) -> None:
-        """Refill the buckets in the order in which trainer0's backward produces gradients."""
-        self._seen |= used
-        mine = [slot.index for slot in self._order]
-        orders = self._store.movers.share_object(mine, "ordering gradient buckets")
-        position = {index: place for place, index in enumerate(orders[0])}
-        seen = [slot for slot in self._store.slots if self._seen >> slot.index & 1]
-        self._fill(sorted(seen, key=lambda slot: position.get(slot.index, len(position))))
-
-    def _arrive(self, slot: Slot, sync: bool) -> None:
-        if not sync or self._replicas == 1:
-            return
-        bit = 1 << slot.index
-        self._late |= self._ready & bit
-        self._ready |= bit
-        self._order[slot] = None
-        while len(self._flights) < len(self._buckets):
-            bucket = self._buckets[len(self._flights)]
-            group = bucket.pieces.group if bucket.pieces else bucket.replicas
-            # NCCL's first call waits for peers, which may still need this trainer for a gather.
-            if bucket.mask & ~self._ready or group.blocks(self._store.local(bucket.slots[0])):
-                break
-            self._release_inputs()
-            self._flights.append(self._launch(bucket))
-
-    def _release_inputs(self) -> None:
-        """Free the whole gradients of buckets that have gone. Waiting here could deadlock."""
-        for flight in self._flights:
-            if flight is not None and flight.work is not None and flight.work.done():
-                flight.work.wait()
-                flight.work = None
+    def is_ready(self, names: tuple[str, ...]) -> bool:
+        return len(self.ready) >= len(names) and self._bucket(names).names <= self.ready.keys()
 
     @torch.no_grad()
-    def _launch(self, bucket: _Bucket) -> _Flight:
-        if self._replicas == 1:
-            return _Flight(None, torch.empty(0))
-        grads = []
-        for slot, shape in zip(bucket.slots, bucket.shapes, strict=True):
-            grad = slot.param.grad if bucket.plain else self.pending.pop(slot, None)
-            grads.append(self._store.local(slot).new_zeros(shape) if grad is None else grad)
-        if bucket.pieces is None:
-            flat = _flatten(grads).div_(self._replicas)
-            return _Flight(bucket.replicas.all_reduce(flat, bucket.label), flat)
-        flat, pieces = bucket.pieces.pack(grads).div_(self._replicas), bucket.pieces
-        own = flat.new_empty(sum(bucket.counts))
-        return _Flight(
-            pieces.group.reduce_scatter(own, flat, pieces.sizes, bucket.scatter_label), own
-        )
-
-    @torch.no_grad()
-    def _land(self, bucket: _Bucket, flight: _Flight, used: int) -> None:
-        if self._replicas == 1:
-            for slot in bucket.slots:
-                if slot in self.pending:
-                    self._store.add_reduced(slot, self.pending.pop(slot))
-            return
-        if flight.work is not None:
-            flight.work.wait()
-        if bucket.pieces is not None and bucket.replicas.size > 1:
-            bucket.replicas.all_reduce(flight.result, bucket.label).wait()
-        parts = flight.result.split(bucket.counts)
-        for slot, part, shape in zip(bucket.slots, parts, bucket.local_shapes, strict=True):
-            if not used >> slot.index & 1:
-                continue
-            if bucket.plain:
-                _set_grad(slot, part.view(shape))
+    def launch(self, names: tuple[str, ...]) -> None:
+        """Send what this trainer has. Outside backward that is zeros: ``.grad`` may yet change."""
+        bucket = self._bucket(names)
+        plain = bucket.slots[0] not in self._shards
+        grads: list[Tensor | None] = [None] * len(names)
+        if self.in_backward:
+            grads = [s.param.grad if plain else self.pending.pop(s, None) for s in bucket.slots]
+            for name in names:
+                self.ready.pop(name, None)
+                self._unsent.pop(name, None)
+        elif plain:
+            self._unsent.update(dict.fromkeys(names))
+        consumed = not plain and any(grad is not None for grad in grads)
+        self._finish_scattering()
+        with torch.inference_mode(False):
+            tiles = _or_zeros(grads, bucket.slots, bucket.shapes)
+            if bucket.layout is None:
+                flat = _flatten(tiles).div_(self._replicas)
+                work = bucket.replicas.all_reduce(flat, bucket.label)
+                reduction = _Reduction(self._launched, bucket, flat, work, consumed)
             else:
-                self._store.add_reduced(slot, part.view(shape))
+                reduction = self._reduce_scatter(bucket, bucket.layout, tiles, consumed)
+        self._reductions.append(reduction)
+        self._launched += 1
+
+    def leftovers(self) -> Leftovers:
+        """This trainer's gradients are final, so every later launch takes all that it has."""
+        self.in_backward = True
+        return Leftovers(self._launched, list(self._unsent), sorted(self._own), self._discarded)
 
     @torch.no_grad()
-    def _average_own(self, mask: int) -> None:
-        if not mask:
-            return
-        store, mesh = self._store, self._store.mesh
-        runs = buckets.fill(
-            (slot for slot in store.slots if mask >> slot.index & 1),
+    def finish(self, used: int, reports: Sequence[Leftovers]) -> None:
+        """*Together.* Reduce the rest of the slots that any trainer used, and hand all over."""
+        self._drop(max(report.discarded for report in reports))
+        own = {name for report in reports for name in report.own}
+        slots = [slot for slot in self._slots.values() if used >> slot.index & 1]
+        averaged = [slot for slot in slots if slot.name in own and slot.info.kind != "sparse"]
+        self._average_own(averaged)
+        latest = {name: one.number for one in self._reductions for name in one.bucket.names}
+        unsent = dict.fromkeys(
+            name for one in reports for name in one.unsent if latest.get(name, -1) < one.launched
+        )
+        unsent.update(dict.fromkeys(slot.name for slot in averaged))
+        due = (name for name in unsent if used >> self._slots[name].index & 1)
+        for names in self._buckets.reductions(due):
+            self.launch(names)
+        self._finish_scattering()
+        for reduction in self._reductions:
+            if reduction.bucket.layout is not None and reduction.bucket.replicas.size > 1:
+                bucket = reduction.bucket
+                reduction.work = bucket.replicas.all_reduce(reduction.result, bucket.label)
+        while self._reductions:
+            self._hand_over(self._reductions.pop(0), used)
+        if self._replicas == 1:
+            self._add_to_shards(self.pending)
+            self.pending.clear()
+        for slot in slots:
+            if slot.info.kind == "sparse":
+                average_sparse(slot)
+        self.in_backward, self.ready, self._unsent, self._own = False, {}, {}, set()
+
+    def discard(self) -> None:
+        """Forget the reductions so far: their backward raised, or never came."""
+        self._finish_scattering()
+        for reduction in self._reductions:
+            self._unsent.update(dict.fromkeys(slot.name for slot in reduction.bucket.slots))
+        self._reductions, self._discarded = [], self._launched
+        self.in_backward, self.ready = False, {}
+
+    def _drop(self, discarded: int) -> None:
+        if any(one.consumed and one.number < discarded for one in self._reductions):
+            raise RuntimeError(
+                "backward() raised on another trainer, whose loop went on, after part of its "
+                "gradient had been sent. Let the error end the loop, or skip the batch on all."
+            )
+        self._reductions = [one for one in self._reductions if one.number >= discarded]
+
+    def _arrive(self, slot: Slot, sync: bool) -> bool:
+        if self._replicas == 1 or slot.info.kind == "sparse":
+            return False
+        name = slot.info.name
+        self._unsent[name] = None
+        if sync:
+            self.in_backward, self.ready[name] = True, None
+        return sync
+
+    def _bucket(self, names: tuple[str, ...]) -> _Bucket:
+        if (bucket := self._built.get(names)) is None:
+            if len(self._built) >= _KEPT_BUCKETS:
+                self._built.clear()
+            slots = [self._slots[name] for name in names]
+            bucket = self._built[names] = _Bucket(slots, self._buckets, self._rank)
+        return bucket
+
+    def _reduce_scatter(
+        self, bucket: _Bucket, layout: FlatLayout, tiles: list[Tensor], consumed: bool
+    ) -> _Reduction:
+        first = tiles[0]
+        flat = first.reshape(-1) if layout.in_place else first.new_empty(sum(layout.sizes))
+        if not layout.in_place:
+            tiles = [tile.contiguous() for tile in tiles]  # or the side stream would allocate
+        own = flat.new_empty(sum(bucket.counts))
+        with self._streams.fork(flat.device):
+            if not layout.in_place:
+                layout.copy_in(tiles, flat)
+            flat.div_(self._replicas)
+            work = layout.group.reduce_scatter(own, flat, layout.sizes, bucket.scatter_label)
+        reduction = _Reduction(self._launched, bucket, own, work, consumed)
+        self._scattering = reduction, [flat, *tiles] if flat.is_cuda else []
+        return reduction
+
+    def _finish_scattering(self) -> None:
+        """Free the whole gradients of the last reduce-scatter, so that only one is ever held.
+
+        On a GPU it is the stream that waits, so the host may run ahead and reuse the memory.
+        """
+        if self._scattering is not None:
+            reduction, device = self._scattering[0], self._scattering[0].result.device
+            assert reduction.work is not None
+            with self._streams.resume(device):
+                reduction.work.wait()
+            self._streams.join(device)
+            reduction.work = self._scattering = None
+
+    def _hand_over(self, reduction: _Reduction, used: int) -> None:
+        if reduction.work is not None:
+            reduction.work.wait()
+        bucket, grads = reduction.bucket, {}
+        parts = reduction.result.split(bucket.counts)
+        for slot, part, shape in zip(bucket.slots, parts, bucket.local_shapes, strict=True):
+            if used >> slot.index & 1:
+                grads[slot] = part if len(shape) == 1 else part.view(shape)
+        if bucket.slots[0] in self._shards:
+            self._add_to_shards(grads)
+        else:
+            for slot, grad in grads.items():
+                _set_grad(slot, grad)
+
+    def _add_to_shards(self, grads: Mapping[Slot, Tensor]) -> None:
+        sums, terms = [], []
+        for slot, grad in grads.items():
+            shard = self._shards[slot]
+            if shard.grad is None:
+                shard.grad = grad
+            else:
+                sums.append(shard.grad)
+                terms.append(grad)
+        if sums:
+            autograd.foreach_add_(sums, terms)
+
+    def _average_own(self, slots: Sequence[Slot]) -> None:
+        mesh = self._buckets.mesh
+        runs = bucketing.fill(
+            slots,
             key=lambda slot: (slot.info.dtype, slot.param.device.type),
-            size=lambda slot: slot.param.numel() * slot.info.itemsize,
-            limit=lambda slot, first: buckets.REPLICATED_BUCKET,
+            size=lambda slot: slot.info.nbytes,
+            limit=lambda slot, first: bucketing.REPLICATED_BUCKET,
         )
         for run in runs:
-            grads = []
-            for slot in run:
-                grad = slot.param.grad if store.is_plain(slot) else self.own.pop(slot, None)
-                grads.append(store.local(slot).new_zeros(slot.info.shape) if grad is None else grad)
-            flat = _flatten(grads).div_(self._model.size)
-            sizes = [grad.numel() for grad in grads]
-            tensors = tuple((s.name, n * s.info.itemsize) for s, n in zip(run, sizes, strict=True))
-            self._model.all_reduce(flat, Label("gradient", "backward", tensors)).wait()
-            for slot, part in zip(run, flat.split(sizes), strict=True):
+            grads = [self.own.pop(s, None) if s in self._shards else s.param.grad for s in run]
+            shapes = [slot.info.shape for slot in run]
+            counts = list(map(prod, shapes))
+            flat = _flatten(_or_zeros(grads, run, shapes)).div_(self._model.size)
+            self._model.all_reduce(flat, _label(run, counts)).wait()
+            for slot, part in zip(run, flat.split(counts), strict=True):
                 whole = part.view(slot.info.shape)
-                if store.is_plain(slot):
-                    _set_grad(slot, whole)
+                if slot in self._shards:
+                    tile = slot.layout.only(mesh.model).ranges(whole.shape, mesh, self._rank)
+                    _accumulate(self.pending, slot, own_copy(cut(whole, tile)))
                 else:
-                    tile = layout_of(slot).only(mesh.model).ranges(whole.shape, mesh, store.rank)
-                    accumulate(self.pending, slot, cut(whole, tile).contiguous().clone())
+                    _set_grad(slot, whole)
+
+
+def _accumulate(grads: dict[Slot, Tensor], slot: Slot, grad: Tensor) -> None:
+    grads[slot] = grads[slot].add_(grad) if slot in grads else grad
+
+
+def _or_zeros(
+    grads: Sequence[Tensor | None], slots: Sequence[Slot], shapes: Sequence[Sequence[int]]
+) -> list[Tensor]:
+    given = zip(grads, slots, shapes, strict=True)
+    return [slot.param.new_zeros(shape) if grad is None else grad for grad, slot, shape in given]
 
 
 def _flatten(grads: Sequence[Tensor]) -> Tensor:
     return torch.cat([(g.to_dense() if g.is_sparse else g).reshape(-1) for g in grads])
+
+
+def _label(slots: Sequence[Slot], counts: Sequence[int]) -> Label:
+    sizes = tuple((s.name, n * s.info.itemsize) for s, n in zip(slots, counts, strict=True))
+    return Label("gradient", "backward", sizes)
 
 
 def _set_grad(slot: Slot, grad: Tensor) -> None:

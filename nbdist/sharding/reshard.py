@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from nbdist import comm
-from nbdist.sharding.tiles import SliceTransfer, Tile, Tiles, shape_of, transfers
+from nbdist.sharding.store import ContentSpec, Slot
+from nbdist.sharding.tiles import SliceTransfer, Tile, Tiles, shape_of, transfers, whole_on
 from nbdist.traffic import Label
 
 
@@ -87,8 +88,14 @@ class Resharder:
     old: Tiles
     new: Tiles
     phase: str = "move"
-    source: int = 0
-    """A rank that holds a tile. Its word counts for all that is not cut into tiles."""
+
+    @classmethod
+    def gathering(cls, slot: Slot, shard: LocalShard, phase: str) -> "Resharder":
+        """To the whole tensor on every trainer."""
+        trainers = len(shard.tiles)
+        return cls(
+            slot.name, shard.tiles, whole_on(range(trainers), slot.info.shape, trainers), phase
+        )
 
     def tensor(self, local: Tensor, kind: str) -> Tensor:
         """This trainer's new tile. Without an old one, ``local`` gives only dtype and device."""
@@ -96,39 +103,46 @@ class Resharder:
         tile = self.new[group.rank]
         kept = tile is not None and tile == self.old[group.rank]
         result = local if kept else local.new_empty((0,) if tile is None else shape_of(tile))
+        holders = [rank for rank, held in enumerate(self.old) if held is not None]
+        if len(holders) == 1 and all(wanted == self.old[holders[0]] for wanted in self.new):
+            label = Label(kind, self.phase, ((self.name, result.nbytes),))
+            if result.numel():
+                group.broadcast(result, holders[0], label).wait()
+            return result
         moves = transfers(self.old, self.new, group.rank)
         label = Label(kind, self.phase, ((self.name, 1),))
         return start_transfers(group, moves, local, result, label)()
 
-    def state(self, state: dict[str, Any], like: Tensor) -> dict[str, Any]:
-        """Entries shaped like the value ``like`` move as it does; others are copied."""
-        outline = {
-            key: _Cut(value.dtype) if is_elementwise(value, like) else _portable(value, like)
-            for key, value in (state.items() if movers().rank == self.source else ())
-        }
-        what = f"moving the optimizer state of {self.name}"
-        outline = movers().share_object(outline, what)[self.source]
-        moved = {}
-        for key, entry in outline.items():
-            if isinstance(entry, _Cut):
-                local = (
-                    state[key] if key in state else like.new_zeros(like.shape, dtype=entry.dtype)
-                )
+    def copy(self, local: Tensor, kind: str) -> Tensor:
+        """Like `tensor`, but never ``local`` itself."""
+        result = self.tensor(local, kind)
+        return result.clone() if result is local else result
+
+    def state(self, shard: LocalShard, spec: ContentSpec) -> dict[str, Any]:
+        """Element-wise entries move as the value does; the others come with ``spec``."""
+        moved, like = {}, shard.value
+        for key, entry in spec.state.items():
+            if isinstance(entry, _Elementwise):
+                local = shard.state.get(key)
+                local = like.new_zeros(like.shape, dtype=entry.dtype) if local is None else local
                 moved[key] = self.tensor(local, "optimizer")
             else:
-                moved[key] = entry.value.to(like.device) if isinstance(entry, _Near) else entry
+                moved[key] = entry.value.to(like.device) if isinstance(entry, _OnDevice) else entry
         return moved
 
-    def shard(self, shard: LocalShard) -> LocalShard:
-        value = self.tensor(shard.value, "parameter")
-        grad = None
-        mine = None if shard.grad is None else shard.grad.is_sparse
-        sparse = movers().share_object(mine, f"moving {self.name}")[self.source]
-        if sparse is not None:
+    def shard(self, shard: LocalShard, spec: ContentSpec) -> LocalShard:
+        value, grad = self.tensor(shard.value, "parameter"), None
+        if spec.grad is not None:
             local = torch.zeros_like(shard.value) if shard.grad is None else shard.grad.to_dense()
             grad = self.tensor(local, "gradient")
-            grad = grad.to_sparse(1) if sparse else grad
-        return LocalShard(self.new, value, grad, self.state(shard.state, shard.value))
+            grad = grad.to_sparse(1) if spec.grad == "sparse" else grad
+        return LocalShard(self.new, value, grad, self.state(shard, spec))
+
+
+def spec_of(value: Tensor, grad: Tensor | None, state: dict[str, Any]) -> ContentSpec:
+    """Describe a parameter, or any one shard of it."""
+    entries = {key: _describe(entry, value) for key, entry in state.items()}
+    return ContentSpec(None if grad is None else "sparse" if grad.is_sparse else "dense", entries)
 
 
 def is_elementwise(entry: Any, like: Tensor) -> bool:
@@ -137,17 +151,19 @@ def is_elementwise(entry: Any, like: Tensor) -> bool:
 
 
 @dataclass(frozen=True)
-class _Cut:
+class _Elementwise:
     dtype: torch.dtype
 
 
 @dataclass(frozen=True)
-class _Near:
+class _OnDevice:
     """A tensor that lives on its parameter's device, whichever that is on each trainer."""
 
     value: Tensor
 
 
-def _portable(entry: Any, like: Tensor) -> Any:
-    near = isinstance(entry, Tensor) and entry.device == like.device
-    return _Near(entry.cpu()) if near else entry
+def _describe(entry: Any, value: Tensor) -> Any:
+    if is_elementwise(entry, value):
+        return _Elementwise(entry.dtype)
+    beside = isinstance(entry, Tensor) and entry.device == value.device
+    return _OnDevice(entry.cpu()) if beside else entry

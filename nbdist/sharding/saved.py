@@ -1,66 +1,65 @@
 """Keep gathered parameters out of the autograd graph: backward gathers them again."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from nbdist._torch import autograd
-from nbdist.sharding.gather import Gatherer
+from nbdist.sharding.mesh_store import MeshStore
+from nbdist.sharding.state import JobState
 from nbdist.sharding.store import Slot
 
-if TYPE_CHECKING:
-    from nbdist.job.job import Job
 
-
-def regathering(job: Job) -> AbstractContextManager[Any]:
+def regathering(state: JobState, store: MeshStore) -> AbstractContextManager[Any]:
     """Hooks for the tensors that a forward saves, if the model does not fit the window."""
-    gatherer = job.mesh_store.gatherer
-    if not (gatherer.evicts and torch.is_grad_enabled() and autograd.can_hook_saved_tensors()):
+    reshards = store.buckets.reshards_after_forward
+    if not (reshards and torch.is_grad_enabled() and autograd.can_hook_saved_tensors()):
         return nullcontext()
-    moment = job.step, job.version
+    moment = state.step, state.version
 
     def pack(tensor: Tensor) -> Callable[[], Tensor]:
-        if hasattr(tensor, "_nbdist_handler"):  # a custom Function saves the parameter itself
-            return tensor.detach
-        slot = _origin(tensor, gatherer)
+        if type(tensor) is not Tensor and hasattr(tensor, "_nbdist_handler"):
+            return tensor.detach  # a custom Function saves the parameter itself
+        slot = _origin(tensor, store)
         if slot is None:
             return _checked(tensor.detach())
         dtype, view = tensor.dtype, (tensor.shape, tensor.stride(), tensor.storage_offset())
 
         def regather() -> Tensor:
-            if (job.step, job.version) != moment:
+            state.check_open()
+            if (state.step, state.version) != moment:
                 raise RuntimeError(
                     f"{slot.name} was updated or moved after the forward that this backward "
                     "belongs to. Run the forward again."
                 )
-            return job.mesh_store.gatherer.tile(slot).to(dtype).as_strided(*view)
+            return store.tile(slot).to(dtype).as_strided(*view)
 
         return regather
 
     return torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack())
 
 
-def _origin(tensor: Tensor, gatherer: Gatherer) -> Slot | None:
+def _origin(tensor: Tensor, store: MeshStore) -> Slot | None:
     """The slot whose gathered tile this is, or a view or a cast of."""
     if type(tensor) is not Tensor or tensor.layout is not torch.strided:
         return None
-    slot = gatherer.owners.get(tensor.untyped_storage().data_ptr())
-    if slot is not None:
-        return slot if tensor.dtype == slot.param.dtype else None
+    if found := store.tile_at(tensor.untyped_storage().data_ptr()):
+        return found[0] if tensor.dtype == found[1].dtype else None
     source = autograd.base(tensor)
     node = source.grad_fn
     if node is None or node.name() != "ToCopyBackward0" or not source.is_contiguous():
         return None
-    address, param_id = getattr(node.next_functions[0][0], "origin", (0, 0))
-    slot = gatherer.owners.get(address)
-    if slot is None or id(slot.param) != param_id or autograd.version(source):
+    address, param_id, version = getattr(node.next_functions[0][0], "origin", (0, 0, 0))
+    if not (found := store.tile_at(address)):
         return None
-    return slot if tensor.device == slot.param.device else None
+    slot, tile = found
+    unchanged = autograd.version(tile) == version and not autograd.version(source)
+    return (
+        slot if id(slot.param) == param_id and unchanged and tensor.device == tile.device else None
+    )
 
 
 def _checked(tensor: Tensor) -> Callable[[], Tensor]:

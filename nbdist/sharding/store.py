@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from nbdist.plan import ParamInfo, Placement, Resolved
-
-if TYPE_CHECKING:
-    from nbdist.job.job import Job
+from nbdist.plan import Layout, ParamInfo, Placement, Resolved
+from nbdist.sharding.tiles import Tile
 
 
 @dataclass(eq=False)
@@ -33,6 +31,18 @@ class Slot:
     def name(self) -> str:
         return self.info.name
 
+    @property
+    def layout(self) -> Layout:
+        """The placement of a slot that is on the mesh."""
+        layout = self.placement or Layout.replicated(len(self.info.shape))
+        assert isinstance(layout, Layout)
+        return layout
+
+    @property
+    def intercepted(self) -> bool:
+        """Whether the parameter's value, gradient and optimizer state are held elsewhere."""
+        return not self.store.is_plain(self)
+
 
 @dataclass
 class Content:
@@ -44,6 +54,55 @@ class Content:
 
 
 @dataclass(frozen=True)
+class ContentSpec:
+    """What every trainer must know of a `Content` to take part in moving it. It holds no rows."""
+
+    grad: Literal["dense", "sparse"] | None = None
+    state: dict[str, Any] = field(default_factory=dict)
+
+
+class Source(ABC):
+    """Where a move takes a parameter from: the store that holds it, or a checkpoint."""
+
+    @abstractmethod
+    def specs(self, slots: Sequence[Slot]) -> list[ContentSpec]:
+        """*Together.* Describe the slots, in a number of exchanges that does not grow with them."""
+
+    @abstractmethod
+    def export(self, slot: Slot, spec: ContentSpec) -> Content | None:
+        """*Together*, with no exchange. The whole parameter on trainer0, and None on the others."""
+
+    def read_shard(self, slot: Slot, tile: Tile) -> Content | None:
+        """Part of the parameter, if each trainer can read its own."""
+        return None
+
+    def saved_table(self, slot: Slot) -> Any:
+        """What to copy a table's rows from, if not from the module's own table."""
+        return None
+
+
+class Move(NamedTuple):
+    """One slot's part in a change of plan. The slot still has its old store and placement."""
+
+    slot: Slot
+    placement: Placement
+    source: Source
+    spec: ContentSpec
+
+    def content(self) -> Content | None:
+        return self.source.export(self.slot, self.spec)
+
+
+def specs_of(slots: Sequence[Slot], source: Callable[[Slot], Source]) -> dict[Slot, ContentSpec]:
+    """*Together.* Ask each source once."""
+    by_source: dict[Source, list[Slot]] = {}
+    for slot in slots:
+        by_source.setdefault(source(slot), []).append(slot)
+    described = (zip(own, one.specs(own), strict=True) for one, own in by_source.items())
+    return {slot: spec for pairs in described for slot, spec in pairs}
+
+
+@dataclass(frozen=True)
 class ParamGroup:
     """One of the optimizer's groups as it is at this step; the same on trainers in lockstep."""
 
@@ -51,7 +110,7 @@ class ParamGroup:
     slots: tuple[Slot, ...]
 
 
-class Store(ABC):
+class Store(Source):
     """Holds some of a job's parameters. Each trainer has one store of each kind per job.
 
     Methods marked *together* are called on all trainers in the same order, and may use
@@ -60,8 +119,7 @@ class Store(ABC):
     as they would be on DDP's replicas, and must take effect once.
     """
 
-    def __init__(self, job: Job) -> None:
-        self.job = job
+    def __init__(self) -> None:
         self.slots: list[Slot] = []
         """Kept up to date by the job."""
 
@@ -70,6 +128,10 @@ class Store(ABC):
         """Whether the trainers must end each backward, and take each step, together."""
         return bool(self.slots)
 
+    def is_plain(self, slot: Slot) -> bool:
+        """Whether the parameter is an ordinary one, with its own value, gradient and state."""
+        return False
+
     # Moves. Nothing that `stage` does may harm the placement in force.
 
     def keeps(self, slot: Slot, resolved: Resolved) -> bool:
@@ -77,15 +139,8 @@ class Store(ABC):
         return True
 
     @abstractmethod
-    def export(self, slot: Slot) -> Content | None:
-        """*Together.* The whole parameter on trainer0, and None on the others."""
-
-    @abstractmethod
-    def stage(self, slot: Slot, placement: Placement, resolved: Resolved) -> None:
-        """*Together.* Prepare to hold the slot, from ``slot.store.export(slot)`` or more directly.
-
-        ``slot.store`` and ``slot.placement`` are still the old ones, and may be this store.
-        """
+    def stage(self, moves: Sequence[Move], resolved: Resolved) -> None:
+        """*Together.* Prepare to hold these slots, in a number of exchanges that is fixed."""
 
     @abstractmethod
     def abandon(self) -> None:
@@ -103,10 +158,10 @@ class Store(ABC):
         """*Together.* The job is closing: give a table's module all of its rows."""
         raise TypeError(f"{slot.name} is not a table.")
 
-    def quiesce(self) -> None:  # noqa: B027
+    def quiesce(self) -> None:
         """*Together.* Before a move or a save: bring in updates that are local or under way."""
 
-    def arrange(self, resolved: Resolved) -> None:  # noqa: B027
+    def arrange(self, resolved: Resolved) -> None:
         """A plan came in force, even if no slot moved. Must not wait for other trainers."""
 
     # Values
@@ -118,6 +173,9 @@ class Store(ABC):
         The job keeps the result until the next step. If the user's code changes it in place, the
         job notices and calls `write`, so such a change must not reach anyone else before that.
         """
+
+    def reread(self, slot: Slot) -> None:
+        """The job has answered a read with the copy that it keeps."""
 
     @abstractmethod
     def write(self, slot: Slot, value: Tensor) -> None:
@@ -145,13 +203,13 @@ class Store(ABC):
         """Take this trainer's whole gradient, unscaled, as backward produces it.
 
         It may be sparse, and may come twice in one backward. ``sync`` is false under `no_sync`.
-        A store whose gradients come by another way reports them to ``job.backward.arrived``.
+        A store whose gradients come by another way is given a function to report them.
         """
 
-    def flush_grads(self) -> None:  # noqa: B027
+    def flush_grads(self) -> None:
         """This trainer's backward has ended: deliver all its gradients, `no_sync` ones too."""
 
-    def finish_grads(self, used: Sequence[Slot]) -> None:  # noqa: B027
+    def finish_grads(self, used: Sequence[Slot]) -> None:
         """Follows `flush_grads` on all trainers in lockstep (then *together*), else on this one.
 
         ``used`` are this store's slots for which any of them had a gradient.
@@ -171,7 +229,12 @@ class Store(ABC):
 
     @abstractmethod
     def scale_grad(self, slot: Slot, factor: Tensor | float) -> None:
-        """Multiply the gradient by a scalar. Comes per slot from clipping: make it cheap."""
+        """Multiply the gradient by a scalar."""
+
+    def scale_grads(self, slots: Sequence[Slot], factor: Tensor | float) -> None:
+        """Clipping scales all gradients by one factor."""
+        for slot in slots:
+            self.scale_grad(slot, factor)
 
     def zero_grad(self, slot: Slot) -> None:
         """Fill the gradient with zeros."""
@@ -187,28 +250,28 @@ class Store(ABC):
 
     # Steps
 
-    def start_forward(self) -> None:  # noqa: B027
+    def start_forward(self) -> None:
         """The model's forward is about to run on this trainer."""
 
-    def commit(self, step: int, groups: Sequence[ParamGroup]) -> None:  # noqa: B027
+    def commit(self, step: int, groups: Sequence[ParamGroup]) -> None:
         """Apply the gradients of ``step`` (counted from 0). Must not wait for other trainers.
 
         In lockstep, all trainers have voted for the step by now, and one commit decides it. A
         trainer that was stopped in between commits late, during recovery and before `recover`.
         """
 
-    def recover(self, replaced: frozenset[str]) -> None:  # noqa: B027
+    def recover(self, replaced: frozenset[str]) -> None:
         """*Together.* Discard every gradient and all that is under way.
 
         Raise `RuntimeError`, naming the tensors, if a replaced worker held any: the job then ends.
         """
 
-    def settle(self) -> None:  # noqa: B027
+    def settle(self) -> None:
         """A cell has ended on this trainer: report what failed late. Must not wait for trainers."""
 
     def memory(self) -> dict[tuple[Any, str], int]:
         """Bytes held in this process by (device, kind), if nothing else reports them."""
         return {}
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         """Free whatever is left, after `release` of every slot. Must not wait for trainers."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,76 +14,91 @@ from nbdist._torch import autograd
 class _Copy:
     tensor: Tensor
     version: int
-    write: Callable[[Tensor], None]
+    write: Callable[[Any, Tensor], None]
     transient: bool
     digest: Tensor | None = None
 
 
 class UnshardedCache:
-    """Lends one copy per key, and writes it back if it was changed, through a view or directly."""
+    """Keeps one copy per key, and writes it back if it was changed, through a view or directly."""
 
     def __init__(self) -> None:
         self._copies: dict[Hashable, _Copy] = {}
+        self.owners: dict[int, tuple[Any, Tensor]] = {}
+        """Each transient copy and its key, by the address of its memory."""
         self.pinned = 0
         """While positive, `sweep` keeps every copy."""
 
-    def lend(
+    def get(self, key: Hashable, watch: bool = False) -> Tensor | None:
+        """A view's ``.data`` has a version counter of its own. ``watch`` sees changes there too."""
+        copy = self._copies.get(key)
+        if copy is None:
+            return None
+        if watch and copy.digest is None:
+            copy.digest = _digest(copy.tensor)
+        return copy.tensor.detach()
+
+    def load(
         self,
         key: Hashable,
-        read: Callable[[], Tensor],
-        write: Callable[[Tensor], None],
+        read: Callable[[Any], Tensor],
+        write: Callable[[Any, Tensor], None],
         transient: bool = True,
         watch: bool = False,
     ) -> Tensor:
-        """A view's ``.data`` has a version counter of its own. ``watch`` sees changes there too."""
-        loan = self._copies.get(key)
-        if loan is None:
-            with torch.inference_mode(False), torch.no_grad():
-                tensor = read().detach()
-            loan = self._copies[key] = _Copy(tensor, autograd.version(tensor), write, transient)
-        if watch and loan.digest is None:
-            loan.digest = _digest(loan.tensor)
-        return loan.tensor.detach()
+        """Keep ``read(key)``. A transient copy is dropped once no code holds it."""
+        with torch.inference_mode(False), torch.no_grad():
+            tensor = read(key).detach()
+        digest = _digest(tensor) if watch else None
+        self._copies[key] = _Copy(tensor, autograd.version(tensor), write, transient, digest)
+        if transient and not tensor.is_sparse:
+            self.owners[tensor.data_ptr()] = key, tensor
+        return tensor.detach()
 
     def write_back(self, quick: bool = False) -> None:
         """With ``quick``, look only at the version counters."""
-        for loan in list(self._copies.values()):
-            self._write_back(loan, quick)
+        for key, copy in list(self._copies.items()):
+            _write_back(key, copy, quick)
 
     def sweep(self) -> None:
-        """End the transient loans that nobody holds any more."""
-        for key, loan in list(self._copies.items()) if not self.pinned else ():
-            if loan.transient and (loan.tensor.is_sparse or not autograd.is_aliased(loan.tensor)):
-                self.end(key)
+        """Release the transient copies that nobody holds any more."""
+        for key, copy in list(self._copies.items()) if not self.pinned else ():
+            if copy.transient and (copy.tensor.is_sparse or not autograd.is_aliased(copy.tensor)):
+                self.release(key)
 
     def transient(self) -> list[Hashable]:
-        return [key for key, loan in self._copies.items() if loan.transient]
+        return [key for key, copy in self._copies.items() if copy.transient]
 
-    def end(self, key: Hashable) -> None:
-        if (loan := self._copies.pop(key, None)) is not None:
-            self._write_back(loan)
+    def release(self, key: Hashable) -> None:
+        """Write the copy back, and forget it."""
+        if (copy := self.discard(key)) is not None:
+            _write_back(key, copy)
 
-    def end_all(self) -> None:
+    def release_all(self) -> None:
         self.write_back()
+        self.discard_all()
+
+    def discard(self, key: Hashable) -> _Copy | None:
+        copy = self._copies.pop(key, None)
+        if copy is not None and not copy.tensor.is_sparse:
+            self.owners.pop(copy.tensor.data_ptr(), None)
+        return copy
+
+    def discard_all(self) -> None:
         self._copies.clear()
+        self.owners.clear()
 
-    def cancel(self, key: Hashable) -> None:
-        self._copies.pop(key, None)
 
-    def cancel_all(self) -> None:
-        self._copies.clear()
-
-    @staticmethod
-    def _write_back(loan: _Copy, quick: bool = False) -> None:
-        version = autograd.version(loan.tensor)
-        changed = version != loan.version
-        if loan.digest is not None and (changed or not quick):
-            before, loan.digest = loan.digest, _digest(loan.tensor)
-            changed = changed or not torch.equal(before, loan.digest)
-        if changed:
-            loan.version = version
-            with torch.no_grad():
-                loan.write(loan.tensor)
+def _write_back(key: Hashable, copy: _Copy, quick: bool = False) -> None:
+    version = autograd.version(copy.tensor)
+    changed = version != copy.version
+    if copy.digest is not None and (changed or not quick):
+        before, copy.digest = copy.digest, _digest(copy.tensor)
+        changed = changed or not torch.equal(before, copy.digest)
+    if changed:
+        copy.version = version
+        with torch.no_grad():
+            copy.write(key, copy.tensor)
 
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}

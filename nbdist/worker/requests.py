@@ -132,15 +132,15 @@ def study_job(name: str) -> "Study | None":
 
 
 def begin_save(name: str, folder: str, variables: list[str]) -> None:
-    from nbdist import checkpoint
+    from nbdist import job
 
-    checkpoint.begin(name, folder, variables)
+    job.find(name).checkpointer.begin(folder, variables)
 
 
 def finish_save(name: str) -> None:
-    from nbdist import checkpoint
+    from nbdist import job
 
-    checkpoint.finish(name)
+    job.find(name).checkpointer.finish()
 
 
 def _packer(root: int | None = None) -> "ResultPacker":

@@ -141,10 +141,11 @@ def test_a_move_that_fails_midway_leaves_the_old_plan(cluster):
     cluster.run(LOOP)
     cluster.run(
         "stage = job.mesh_store.stage\n"
-        "def failing(slot, *args):\n"
-        "    if rank == 1 and slot.name == 'norm.weight':\n"
-        "        raise MemoryError\n"
-        "    stage(slot, *args)\n"
+        "def failing(moves, resolved):\n"
+        "    for move in moves:\n"
+        "        if rank == 1 and move.slot.name == 'norm.weight':\n"
+        "            raise MemoryError\n"
+        "        stage([move], resolved)\n"
         "job.mesh_store.stage = failing"
     )
     with pytest.raises(nbdist.WorkerError, match="MemoryError"):

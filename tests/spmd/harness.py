@@ -47,11 +47,11 @@ class Pair:
 
     @property
     def executor(self):
-        return self.job.forward.executor
+        return self.job.model_axes.executor
 
     @property
     def completion(self):
-        return self.job.target.completion
+        return self.job.mover.target.completion
 
     def train(self, steps=2):
         for _ in range(steps):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -21,7 +21,10 @@ if TYPE_CHECKING:
 class Modules:
     """The `Owner` of a job's remote modules."""
 
-    def __init__(self, store: ServedStore) -> None:
+    def __init__(
+        self, store: ServedStore, on_grad: Callable[[Slot], None], settle_grads: Callable[[], None]
+    ) -> None:
+        self._on_grad, self._settle_grads = on_grad, settle_grads
         self._store, self._job = store, store.job
         self.shelf = shelf_key(store.job.uid)
         self._slots = {id(slot.param): slot for slot in store.job.slots}
@@ -51,13 +54,13 @@ class Modules:
     def prepare(self, params: Sequence[Tensor]) -> Any:
         self._job.check_open()
         if autograd.in_backward():
-            self._job.gradients.settle()  # before the host pushes
+            self._settle_grads()  # before the host pushes
         self._store.before_remote_use(self._held(params))
         return self._job.step, self._job.version
 
     def pushed(self, params: Sequence[Tensor]) -> None:
         for slot in self._held(params):
-            self._job.backward.arrived(slot)
+            self._on_grad(slot)
             self._store.served[slot].pushed_there()
 
     def _held(self, params: Sequence[Tensor]) -> list[Slot]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nbdist import comm, ps
 from nbdist.job.served.route import BUCKET_BYTES, Part, Route, ask
@@ -13,16 +13,14 @@ from nbdist.job.served.tensor import ServedTensor
 from nbdist.plan import Served
 from nbdist.ps import unit
 from nbdist.sharding import coordinator
+from nbdist.sharding.state import JobState
 from nbdist.sharding.store import Slot
-
-if TYPE_CHECKING:
-    from nbdist.job.job import Job
 
 _NAMED = 12
 
 
 class Servers:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: JobState) -> None:
         self._job = job
         self._routes: dict[str, Route] = {}
         self._retired: list[Part] = []

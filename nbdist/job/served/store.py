@@ -6,7 +6,7 @@ import contextlib
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,23 +19,35 @@ from nbdist.job.served.route import ask
 from nbdist.job.served.servers import Servers
 from nbdist.job.served.tensor import ServedTensor
 from nbdist.job.served.turns import Turns
-from nbdist.plan import Placement, Resolved, Served
+from nbdist.plan import Resolved, Served
 from nbdist.ps import optimizers, unit
 from nbdist.ps.prediction import mode_of
 from nbdist.sharding import coordinator
-from nbdist.sharding.store import Content, ParamGroup, Slot, Store
-
-if TYPE_CHECKING:
-    from nbdist.job.job import Job
+from nbdist.sharding.reshard import spec_of
+from nbdist.sharding.state import JobState
+from nbdist.sharding.store import Content, ContentSpec, Move, ParamGroup, Slot, Store
+from nbdist.sharding.unsharded import UnshardedCache
 
 
 class ServedStore(Store):
-    def __init__(self, job: Job) -> None:
-        super().__init__(job)
+    def __init__(
+        self,
+        job: JobState,
+        unsharded: UnshardedCache,
+        on_grad: Callable[[Slot], None],
+        settle_grads: Callable[[], None],
+    ) -> None:
+        super().__init__()
+        self.job, self._unsharded = job, unsharded
+        self._exported: dict[Slot, Content | None] = {}
         self.served: dict[Slot, ServedTensor] = {}
         self._copies: dict[Slot, LocalCopy] = {}
         self._staged: dict[Slot, tuple[ServedTensor, LocalCopy | None]] = {}
-        self._servers, self._turns, self._modules = Servers(job), Turns(job), Modules(self)
+        self._servers, self._turns, self._modules = (
+            Servers(job),
+            Turns(job),
+            Modules(self, on_grad, settle_grads),
+        )
         self._sync = True
         # Counted from the last plan or recovery: after async mode, job.step differs by trainer.
         self._steps = 0
@@ -43,7 +55,9 @@ class ServedStore(Store):
         self._options: dict[Slot, unit.Options] | None = None
         # Async trainers write at different times, so each numbers its writes to tell copies apart.
         self._writes: Counter[tuple[Slot, str]] = Counter()
-        coordinator.offer(job.uid, "served norms", self._largest_norms)
+        self._norms_of_all = coordinator.Service(
+            job.uid, self._largest_norms, coordinator.Priority.RESULT
+        )
 
     @property
     def lockstep(self) -> bool:
@@ -55,12 +69,25 @@ class ServedStore(Store):
         assert isinstance(slot.placement, Served)
         return self.served[slot].mode == mode_of(slot.placement, resolved.plan)
 
-    def export(self, slot: Slot) -> Content | None:
-        return staging.download(self.served[slot], self._holder(slot), self._options_of(slot))
+    def specs(self, slots: Sequence[Slot]) -> list[ContentSpec]:
+        for slot in slots:
+            served, options = self.served[slot], self._options_of(slot)
+            self._exported[slot] = staging.download(served, self._holder(slot), options)
+        contents = [self._exported[slot] for slot in slots]
+        own = [one and spec_of(one.value, one.grad, one.state) for one in contents]
+        return coordinator.everyone().share_object(own, "describing what moves")[0]
 
-    def stage(self, slot: Slot, placement: Placement, resolved: Resolved) -> None:
+    def export(self, slot: Slot, spec: ContentSpec) -> Content | None:
+        return self._exported.pop(slot)
+
+    def stage(self, moves: Sequence[Move], resolved: Resolved) -> None:
+        for move in moves:
+            self._stage(move, resolved)
+
+    def _stage(self, move: Move, resolved: Resolved) -> None:
+        slot, placement = move.slot, move.placement
         assert isinstance(placement, Served)
-        content, optimizer = slot.store.export(slot), self.job.optimizer
+        content, optimizer = move.content(), self.job.optimizer
         parts = self._servers.parts(slot, placement)
         served = ServedTensor(slot, parts, mode_of(placement, resolved.plan))
         self._staged[slot] = served, None
@@ -105,7 +132,7 @@ class ServedStore(Store):
 
     def start_forward(self) -> None:
         if self._turns.start_forward():
-            self.job.unsharded.end_all()
+            self._unsharded.release_all()
             self._forget(self.served.values())
 
     def read(self, slot: Slot) -> Tensor:
@@ -113,7 +140,7 @@ class ServedStore(Store):
         copy, served = self._copies.get(slot), self.served[slot]
         if copy is None or copy.outdated:
             self._servers.prefetch(served)
-        return self._holder(slot).read(self.job.forward.phase or "forward")
+        return self._holder(slot).read(self.job.phase or "forward")
 
     def write(self, slot: Slot, value: Tensor) -> None:
         self._holder(slot).write(value, self._stamp(slot, "value"))
@@ -130,7 +157,7 @@ class ServedStore(Store):
         if slot in self._copies:
             return NotImplemented
         self._turns.reading()
-        self.job.unsharded.end(slot)
+        self._unsharded.release(slot)
         return rows.look_up(self.served[slot], func, args, kwargs)
 
     # Gradients
@@ -167,8 +194,7 @@ class ServedStore(Store):
         """Where a clipping factor also scales replicas, all trainers must find the same one."""
         if self._sync or not self.job.lockstep:
             return self._norms(slots, order)
-        what, priority = "reading gradient norms", coordinator.Priority.RESULT
-        norms = coordinator.ask(self.job.uid, "served norms", order, priority=priority, what=what)
+        norms = self._norms_of_all.request(order, what="reading gradient norms")
         positions = {slot: position for position, slot in enumerate(self.slots)}
         return norms[[positions[slot] for slot in slots]]
 
@@ -257,7 +283,7 @@ class ServedStore(Store):
         """The module's host is about to use these slots, so it needs this trainer's changes."""
         self._turns.reading()
         for slot in slots:
-            self.job.unsharded.end(slot)
+            self._unsharded.release(slot)
         self._servers.flush()
 
     def _holder(self, slot: Slot) -> ServedTensor | LocalCopy:

@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import torch
 
 from nbdist import ps
 from nbdist.plan import Device, Resolved
 from nbdist.ps.gate import Gate
-
-if TYPE_CHECKING:
-    from nbdist.job.job import Job
+from nbdist.sharding.state import JobState
 
 
 class Turns:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: JobState) -> None:
         self._job = job
         self._gate: ps.Handle | None = None
         self._inside = self._calls_model = False

@@ -1,0 +1,124 @@
+"""Runs a job's forward split along its model axes, on the tiles that its stores hold."""
+
+import zlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nbdist import spmd
+from nbdist._torch import autograd
+from nbdist.job.survey import Target
+from nbdist.sharding import coordinator, parameter
+from nbdist.sharding.coordinator import Priority, Request, Service
+from nbdist.sharding.flat import tile_shape
+from nbdist.sharding.mesh_store import MeshStore
+from nbdist.sharding.state import JobState
+from nbdist.sharding.store import Slot
+from nbdist.sharding.unsharded import UnshardedCache
+
+
+class ModelAxes:
+    """``add_grad`` takes a tile's gradient. ``complete`` completes a plan that had no example."""
+
+    def __init__(
+        self,
+        state: JobState,
+        mesh_store: MeshStore,
+        unsharded: UnshardedCache,
+        add_grad: Callable[[Slot, Tensor], None],
+        complete: Callable[[], None],
+    ) -> None:
+        self._state, self._store, self._unsharded = state, mesh_store, unsharded
+        self._add_grad, self._complete = add_grad, complete
+        self._slots = {alias: slot for slot in state.slots for alias in slot.info.aliases}
+        self._target: Target | None = None
+        self._leaves: dict[Slot, Tensor] = {}
+        self.executor: spmd.Executor | None = None
+        self._start = Service(state.uid, self._serve_start, Priority.RESULT)
+        self._restart = Service(state.uid, self._serve_restart, Priority.VALUE)
+
+    def is_active(self) -> bool:
+        return self.executor is not None
+
+    def arrange(self, target: Target) -> None:
+        self.stop()
+        self._target = target
+
+    def stop(self) -> None:
+        self._leaves.clear()
+        executor, self.executor = self.executor, None
+        if executor is not None:
+            executor.close()
+
+    def start_forward(self) -> spmd.Executor | None:
+        """Model axes need all trainers. One that is alone runs eagerly, on gathered weights."""
+        state, mesh, unsharded = self._state, self._store.mesh, self._unsharded
+        if mesh.count(mesh.model) == 1 or unsharded.pinned:
+            return None
+        unsharded.sweep()
+        held = unsharded.transient()
+        notes = (self._restart if autograd.in_backward() else self._start).request(
+            what=f"starting a forward of job {state.name!r}",
+            note=zlib.crc32(repr([s.index for s in state.slots if s in held]).encode()),
+            begins=(state.sync, state.model.training, torch.is_grad_enabled()),
+        )
+        if notes is None:
+            return None
+        if len(set(notes)) > 1:
+            # A trainer in the program's collectives can't serve a gather, so all must need the
+            # same ones. One that has read tensors alone would need fewer.
+            for slot in held:
+                unsharded.release(slot)
+        if self.executor is None:
+            assert self._target is not None
+            if self._target.completion is None:
+                self._complete()
+                return self.start_forward()
+            resolved, completion = self._target.resolved, self._target.completion
+            self.executor = spmd.Executor(
+                state.model, resolved, completion, self._tile, coordinator.among
+            )
+        return self.executor
+
+    def _serve_start(self, request: Request) -> list[Any] | None:
+        return request.notes
+
+    def _serve_restart(self, request: Request) -> list[Any] | None:
+        """Checkpointing runs the forward again, while other trainers may be in their backward."""
+        return request.notes
+
+    def _tile(self, name: str) -> Tensor:
+        """A parameter as a partitioned program uses it."""
+        slot, store = self._slots[name], self._store
+        if slot.store is not store:
+            # Each member of the model group pushes the group's gradient, so each pushes its share.
+            whole, members = parameter.whole(slot.param), store.mesh.count(store.mesh.model)
+            if whole.requires_grad:
+                whole.register_hook(lambda grad: None if grad is None else grad / members)
+            return whole
+        self._unsharded.write_back(quick=True)  # the forward may have changed the parameter
+        gathered = slot.name in store.buckets.tiles
+        value = store.tile(slot).detach() if gathered else store.local(slot)
+        with autograd.unintercepted():
+            if not (slot.param.requires_grad and torch.is_grad_enabled()):
+                return value
+        leaf = self._leaves.get(slot)
+        if leaf is None or not (gathered or leaf.data_ptr() == value.data_ptr()):
+            shape = tile_shape(slot, store.mesh, store.rank)
+            leaf = parameter.placeholder(value, shape) if gathered else value.detach()
+            leaf.requires_grad_().register_post_accumulate_grad_hook(partial(self._on_grad, slot))
+            self._leaves[slot] = leaf
+        return parameter.attach(leaf, value, slot.param) if gathered else leaf
+
+    def _on_grad(self, slot: Slot, leaf: Tensor) -> None:
+        if self._leaves.get(slot) is not leaf:
+            raise RuntimeError(
+                f"{slot.name} was moved after the forward that this backward belongs to. "
+                "Run the forward again."
+            )
+        grad, leaf.grad = leaf.grad, None
+        if grad is not None:
+            self._add_grad(slot, grad.detach())
