@@ -61,10 +61,21 @@ def account(step: PlannedStep) -> Memory:
             held += rows * prod(info.shape[1:]) * per_element + fixed
             if info.kind == "sparse" and fixed[1]:  # the gradient's rows spread over the blocks
                 held[1] -= fixed[1] - fixed[1] * rows // info.rows
-    wholes = {name for name, _ in step.gathers.wholes}
-    borrowed += sum(info.nbytes for info in step.params if info.name in wholes)
-    working = _activations(step) + step.gathers.window + borrowed + sum(step.buffers.values())
+    working = _activations(step) + _gathered(step) + borrowed + sum(step.buffers.values())
     return Memory(trainers, dict(elsewhere), working)
+
+
+def _gathered(step: PlannedStep) -> int:
+    """The most bytes that the schedule has gathered and not yet freed."""
+    held = peak = 0
+    for op, _, bucket, _ in step.schedule:
+        if op == "free":
+            held -= step.gathered_bytes(bucket)
+        elif op == "gather":
+            size, several = step.gathered_bytes(bucket), len(step.buckets.gathers[bucket]) > 1
+            held += size
+            peak = max(peak, held + size * several)  # several tensors arrive in one flat buffer
+    return peak
 
 
 def _rates(step: PlannedStep, info: ParamInfo, served: Served | None = None) -> np.ndarray:

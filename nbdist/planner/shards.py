@@ -39,13 +39,6 @@ def _extents(split: Split, size: int, mesh: Mesh) -> np.ndarray:
 
 
 @lru_cache(maxsize=2048)
-def cutting(layout: Layout, mesh: Mesh) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The data axes and the model axes that really cut ``layout``, in the mesh's order."""
-    axes = [axis for axis, size in mesh.axes if size > 1 and axis in layout.axes]
-    return tuple(a for a in axes if a in mesh.data), tuple(a for a in axes if a not in mesh.data)
-
-
-@lru_cache(maxsize=2048)
 def tile_elements(layout: Layout, shape: Sequence[int], mesh: Mesh) -> int:
     """The size of what rank 0 computes with, by which a job fills its buckets."""
     return prod(layout.only(mesh.model).local_shape(shape, mesh, 0))

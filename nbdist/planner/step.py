@@ -1,23 +1,25 @@
 """One steady step under one plan: the facts that traffic, memory and time all come from."""
 
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from nbdist.job.survey import Target
 from nbdist.plan import Layout, Mesh, ParamInfo, Plan, Served, Workers
-from nbdist.planner import gathers, shards
+from nbdist.planner import events
 from nbdist.planner.optimizer_state import State, StateSize
-from nbdist.planner.trace import StepTrace
+from nbdist.planner.trace import Event, StepTrace
 from nbdist.planner.work_share import work_share
+from nbdist.sharding.buckets import Buckets
+from nbdist.sharding.schedule import Actions, build
 
 
 class Reduction(NamedTuple):
-    """A gradient is reduce-scattered along ``scattered``, then all-reduced along ``summed``."""
+    """A bucket is reduce-scattered along ``scattered``, then all-reduced along ``summed``."""
 
-    info: ParamInfo
-    layout: Layout
+    names: tuple[str, ...]
     scattered: tuple[str, ...]
     summed: tuple[str, ...]
 
@@ -58,7 +60,7 @@ class PlannedStep:
 
     @cached_property
     def read(self) -> frozenset[str]:
-        return frozenset(event.name for event in self.trace.events)
+        return frozenset(event.name for event in self.trace.events if event.what == "read")
 
     @cached_property
     def recorded(self) -> frozenset[str]:
@@ -77,12 +79,34 @@ class PlannedStep:
         return [info.name for info, _ in self.on_mesh if info.name in both]
 
     @cached_property
-    def gathers(self) -> gathers.Gathers:
-        layouts = {info.name: layout for info, layout in self.on_mesh}
-        events = self.trace.events
+    def buckets(self) -> Buckets:
+        return Buckets(self.mesh, {info.name: (info, layout) for info, layout in self.on_mesh})
+
+    @cached_property
+    def schedule(self) -> Actions:
+        """The actions that the job would replay in each steady step."""
+        seen: Iterable[Event] = self.trace.events
         if self.completion is not None:
-            events = tuple(gathers.as_recorded(events, self.recorded, work_share(self.completion)))
-        return gathers.replay(events, self.params, layouts, self.mesh, self.recorded)
+            seen = events.as_recorded(self.trace.events, self.recorded, work_share(self.completion))
+        late = {info.name for info in self.own_gradients()}
+        seen = (event for event in seen if event.what != "grad" or event.name not in late)
+        found = events.scheduled(seen, self.buckets, self.recorded)
+        return build(found, {events.JOB: self.buckets})
+
+    @cached_property
+    def gathers(self) -> Counter[tuple[int, str]]:
+        """How often each bucket is gathered in each phase."""
+        return Counter((one.target, one.phase) for one in self.schedule if one.op == "gather")
+
+    def is_whole(self, bucket: int) -> bool:
+        """Whether it puts a tensor that a model axis cuts together, for eager code."""
+        return self.buckets.wholes.get(self.buckets.gathers[bucket][0]) == bucket
+
+    def gathered_bytes(self, bucket: int) -> int:
+        names = self.buckets.gathers[bucket]
+        if self.is_whole(bucket):
+            return self.buckets.params[names[0]][0].nbytes
+        return sum(self.buckets.nbytes[name] for name in names)
 
     @cached_property
     def lockstep(self) -> bool:
@@ -92,6 +116,16 @@ class PlannedStep:
         pairs = self.on_mesh
         return any(info.requires_grad or self.mesh.count(cut.axes) > 1 for info, cut in pairs)
 
+    @property
+    def exchanges(self) -> int:
+        """How often the trainers wait for each other's messages, if they are in `lockstep`.
+
+        That is at the end of backward, at the step's vote, where a pass with gathers or a model
+        axis begins, and at each graph that a model axis runs forward or backward.
+        """
+        rounds = 0 if self.completion is None else len(self.completion.passes)
+        return 2 + bool(self.gathers or rounds) + rounds
+
     def trains(self, info: ParamInfo) -> bool:
         return info.name in self.trace.trained
 
@@ -99,14 +133,14 @@ class PlannedStep:
         state = self.states.get(info.name, State())
         return state.stepped if self.trains(info) else state.idle
 
-    def reductions(self) -> Iterator[Reduction]:
-        """The dense gradients' way along the data axes."""
+    @cached_property
+    def reductions(self) -> list[Reduction]:
+        """The schedule's, and those at the end of backward of `own_gradients`."""
+        runs = [action.target for action in self.schedule if action.op == "reduce"]
+        runs += self.buckets.reductions(info.name for info in self.own_gradients())
         data = [axis for axis in self.mesh.data if self.mesh.sizes[axis] > 1]
-        for info, layout in self.on_mesh:
-            if info.kind == "dense" and self.trains(info):
-                scattered = shards.cutting(layout, self.mesh)[0]
-                summed = tuple(axis for axis in data if axis not in scattered)
-                yield Reduction(info, layout, scattered, summed)
+        axes = ((names, self.buckets.data_axes[names[0]]) for names in runs)
+        return [Reduction(n, cut, tuple(a for a in data if a not in cut)) for n, cut in axes]
 
     def own_gradients(self) -> list[ParamInfo]:
         """Those that eager code makes for a trainer's own rows: model axes sum them whole."""

@@ -9,7 +9,6 @@ from nbdist.planner import served, shards
 from nbdist.planner.hardware import Hardware
 from nbdist.planner.step import PlannedStep
 from nbdist.planner.work_share import WorkShare, work_share
-from nbdist.sharding import buckets
 
 # What nbdist's own Python costs, in kernel launches.
 _PER_STEP = 20
@@ -73,13 +72,11 @@ def _compute(step: PlannedStep, hardware: Hardware) -> float:
         tiles += passes * shards.tile_elements(layout, info.shape, mesh) * info.itemsize
     touched = max(work.touched - weights, 0) * share.activations + min(tiles, work.touched)
     launches = work.ops * (1 + _PER_RECORDED_OP * (step.completion is not None)) + _PER_STEP
-    for info, layout, scattered, summed in step.reductions():
-        if scattered or summed:
-            touched += 4 * shards.tile_elements(layout, info.shape, mesh) * info.itemsize
-            launches += _PER_GRADIENT
-    gathers = step.gathers
-    touched += sum(2 * gathers.sizes[bucket] * n for (bucket, _), n in gathers.fetches.items())
-    held_elsewhere = {info.name for bucket in gathers.buckets for info in bucket}
+    for names, _, _ in step.reductions:
+        touched += 4 * sum(step.buckets.nbytes[name] for name in names)
+        launches += _PER_GRADIENT * len(names)
+    touched += sum(2 * step.gathered_bytes(bucket) * n for (bucket, _), n in step.gathers.items())
+    held_elsewhere = set(step.buckets.tiles)
     held_elsewhere |= {info.name for info, _ in step.served}
     reads = sum(e.what == "read" and e.name in held_elsewhere for e in step.trace.events)
     launches += reads * _PER_INTERCEPTED_READ + len(held_elsewhere) * _PER_INTERCEPTED_TENSOR
@@ -143,23 +140,16 @@ class _Network:
 
 
 def _data_axes(step: PlannedStep, network: _Network) -> float:
-    mesh, gathers, seconds = step.mesh, step.gathers, 0.0
+    mesh, buckets, seconds = step.mesh, step.buckets, 0.0
     everyone = network.along(tuple(mesh.sizes))
-    layouts = {info.name: layout for info, layout in step.on_mesh}
-    for (bucket, _), times in gathers.fetches.items():
-        axes = shards.cutting(layouts[gathers.buckets[bucket][0].name], mesh)[0]
-        once = network.ring(network.along(axes), gathers.sizes[bucket]) + network.exchange(everyone)
-        seconds += times * once
-    sizes: Counter[tuple[tuple[str, ...], tuple[str, ...]]] = Counter()
-    for info, layout, scattered, summed in step.reductions():
-        sizes[scattered, summed] += shards.tile_elements(layout, info.shape, mesh) * info.itemsize
-    for (scattered, summed), size in sizes.items():
-        if scattered:
-            calls = size / max(sum(gathers.sizes), 1) * len(gathers.sizes)
-        else:
-            calls = 1 + ceil(max(size - buckets.MIB, 0) / buckets.REPLICATED_BUCKET)
-        seconds += network.ring(network.along(scattered), size, calls)
-        seconds += network.ring(network.along(summed), size / mesh.count(scattered), calls, laps=2)
+    for (bucket, _), times in step.gathers.items():
+        if not step.is_whole(bucket):
+            members = network.along(buckets.data_axes[buckets.gathers[bucket][0]])
+            seconds += times * network.ring(members, step.gathered_bytes(bucket))
+    for names, scattered, summed in step.reductions:
+        size = sum(buckets.nbytes[name] for name in names)
+        seconds += network.ring(network.along(scattered), size)
+        seconds += network.ring(network.along(summed), size / mesh.count(scattered), laps=2)
     for info, _ in step.on_mesh:
         if info.kind == "sparse" and step.trains(info):
             size = mesh.size * step.touched_rows(info) * info.nbytes // max(info.rows, 1)
@@ -178,21 +168,23 @@ def _model_axes(step: PlannedStep, network: _Network) -> float:
             seconds += network.ring(list(members), 2 * size, calls=1 / (len(group) - 1))
         else:
             seconds += network.ring(list(members), size, laps=2 if op == "all_reduce" else 1)
-    own = sum(info.nbytes for info in step.own_gradients())
-    seconds += network.ring(group, own, ceil(own / buckets.REPLICATED_BUCKET), laps=2)
-    sizes = {info.name: info.nbytes for info in step.params}
-    for (name, _), times in step.gathers.wholes.items():
-        seconds += network.ring(group, sizes[name] * times, times)
-    return seconds + 3 * network.exchange(group)
+    for names in step.buckets.averages(info.name for info in step.own_gradients()):
+        size = sum(step.buckets.params[name][0].nbytes for name in names)
+        seconds += network.ring(group, size, laps=2)
+    for (bucket, _), times in step.gathers.items():
+        if step.is_whole(bucket):
+            seconds += times * network.ring(group, step.gathered_bytes(bucket))
+    return seconds
 
 
 def _exchanges(step: PlannedStep, network: _Network) -> float:
-    """The trainers agree on the end of backward and on the step, and trainer0 sends its buffers."""
+    """The step's blocking exchanges, and trainer0's broadcast of its buffers."""
     everyone = network.along(tuple(step.mesh.sizes))
     if not step.lockstep:
         return 0.0
     spread = sum(step.buffers.values()) / network.hardware.bandwidth * ceil(log2(len(everyone)))
-    return (2 + bool(step.buffers)) * network.exchange(everyone) + spread
+    spread += network.hardware.call_time * (bool(step.buffers) and len(everyone) > 1)
+    return step.exchanges * network.exchange(everyone) + spread
 
 
 def _servers(step: PlannedStep, hardware: Hardware) -> float:

@@ -8,16 +8,14 @@ from nbdist.plan import ParamInfo
 
 
 class Event(NamedTuple):
-    """Code reads a parameter's value, autograd saves it, or backward unpacks what was saved.
+    """Code reads a parameter, autograd saves it or unpacks what it saved, or its gradient comes.
 
-    ``held`` names the parameters of which the model's own variables still hold a view, and
     ``ticket`` pairs an unpack with its save.
     """
 
-    what: Literal["read", "save", "unpack"]
+    what: Literal["read", "save", "unpack", "grad"]
     name: str
     phase: str
-    held: frozenset[str] = frozenset()
     ticket: int = 0
 
 
@@ -67,12 +65,14 @@ class StepTrace:
         """A step that reads each parameter once, in order, and needs its matrices in backward."""
         names = [info.name for info in params if info.kind != "table"]
         saved = {info.name for info in params if len(info.shape) > 1 and info.kind == "dense"}
-        events, unpacks = [], []
+        trained = frozenset(info.name for info in params if info.requires_grad)
+        events, backward = [], []
         for ticket, name in enumerate(names):
             events.append(Event("read", name, "forward"))
+            if name in trained:
+                backward.append(Event("grad", name, "backward"))
             if name in saved:
                 events.append(Event("save", name, "forward", ticket=ticket))
-                unpacks.append(Event("unpack", name, "backward", ticket=ticket))
-        trained = frozenset(info.name for info in params if info.requires_grad)
+                backward.append(Event("unpack", name, "backward", ticket=ticket))
         caveat = f"{why}, so each parameter is taken to be used once, and compute is left out."
-        return cls((*events, *reversed(unpacks)), trained, caveat=caveat)
+        return cls((*events, *reversed(backward)), trained, caveat=caveat)

@@ -88,7 +88,6 @@ class _FakeTensorRun(DryRun):
         super().__init__(model, torch.device("cpu"), make)
         self._infos = {info.name: info for info in params}
         self._owners = {private.storage_id(value): name for name, value in self.values.items()}
-        self._held: frozenset[str] = frozenset()
         self._tickets = itertools.count()
         self._events: list[Event] = []
         self._lookups: dict[str, list[Lookup]] = defaultdict(list)
@@ -119,7 +118,8 @@ class _FakeTensorRun(DryRun):
             _refuse_foreign(roots, set(map(id, self.model.parameters())))
             torch.autograd.backward(roots, [torch.ones_like(root) for root in roots])
         work = KernelCounts(counter.ops, counter.flops, counter.half_flops, counter.touched)
-        found = tuple(self._events), frozenset(self.trained), dict(self._lookups)
+        trained = frozenset(event.name for event in self._events if event.what == "grad")
+        found = tuple(self._events), trained, dict(self._lookups)
         return StepTrace(*found, dict(self._calls), work, counter.peak)
 
     def call(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -133,17 +133,18 @@ class _FakeTensorRun(DryRun):
 
     def read(self, stand_in: Any) -> Tensor:
         self._note("read", stand_in._nbdist_name)
-        self._held |= {stand_in._nbdist_name}
         return super().read(stand_in)
 
     def _arrived(self, name: str, param: Tensor) -> None:
         if parameter.take_grad(param) is not None:
-            self.trained.add(name)
+            self.on_gradient(name)
+
+    def on_gradient(self, name: str) -> None:
+        self._note("grad", name)
 
     def _note(self, what: Any, name: str, ticket: int = 0) -> None:
-        self._held = frozenset(n for n in self._held if autograd.is_aliased(self.values[n]))
         phase = "backward" if autograd.in_backward() else "forward"
-        self._events.append(Event(what, name, phase, self._held, ticket))
+        self._events.append(Event(what, name, phase, ticket))
 
     def _pack(self, tensor: Tensor) -> Callable[[], Tensor]:
         """Mirrors `nbdist.sharding.saved`: a parameter, a view or a cast of one is not kept."""

@@ -36,14 +36,14 @@ class _TrafficBuilder:
 
     def gathers(self) -> None:
         step = self._step
-        placed = {info.name: (info, layout) for info, layout in step.on_mesh}
-        for (bucket, phase), times in step.gathers.fetches.items():
-            for info in step.gathers.buckets[bucket]:
-                layout = placed[info.name][1]
-                axes = shards.cutting(layout, self._mesh)[0]
-                self._by_shard("all_gather", axes, "parameter", phase, info, layout, times)
-        for (name, phase), times in step.gathers.wholes.items():
-            self._assemble(*placed[name], phase, times)
+        for (bucket, phase), times in step.gathers.items():
+            for name in step.buckets.gathers[bucket]:
+                info, layout = step.buckets.params[name]
+                if step.is_whole(bucket):
+                    self._assemble(info, layout, phase, times)
+                else:
+                    axes = step.buckets.data_axes[name]
+                    self._by_shard("all_gather", axes, "parameter", phase, info, layout, times)
 
     def model_axes(self) -> None:
         """Every group along the model axes does the same, so only rank 0's is worked out."""
@@ -70,9 +70,10 @@ class _TrafficBuilder:
         for info in step.own_gradients():
             label = Label("gradient", "backward", ((info.name, info.nbytes),))
             self._collective("all_reduce", shards.groups(mesh, mesh.model), label)
-        for info, layout, scattered, summed in step.reductions():
-            self._by_shard("reduce_scatter", scattered, "gradient", "backward", info, layout)
-            self._by_shard("all_reduce", summed, "gradient", "backward", info, layout)
+        for names, scattered, summed in step.reductions:
+            for info, layout in map(step.buckets.params.__getitem__, names):
+                self._by_shard("reduce_scatter", scattered, "gradient", "backward", info, layout)
+                self._by_shard("all_reduce", summed, "gradient", "backward", info, layout)
         for info, _ in step.on_mesh:
             if info.kind == "sparse" and step.trains(info):
                 row = _ID_BYTES + prod(info.shape[1:]) * info.itemsize

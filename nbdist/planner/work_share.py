@@ -50,7 +50,7 @@ def work_share(completion: Any) -> WorkShare:
 
 def _fetches(completion: Any) -> Iterator[tuple[str, str, int]]:
     reads: Counter[tuple[str, str]] = Counter()
-    for graph, outputs, recomputed in completion._trace.passes:
+    for graph, outputs, recomputed in completion.passes:
         if outputs is None:
             phase = "backward" if recomputed else "forward"
             names = {one.value: one.name for one in graph.sources if one.name is not None}

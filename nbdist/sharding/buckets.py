@@ -100,6 +100,15 @@ class Buckets:
         dense = (name for name in names if self.params[name][0].kind != "sparse")
         return fill(dense, key, self.nbytes.__getitem__, limit)
 
+    def averages(self, names: Iterable[str]) -> list[tuple[str, ...]]:
+        """Bucket the whole gradients of eager code, which are averaged over the model axes."""
+        return fill(
+            names,
+            key=lambda name: (self.params[name][0].dtype, self.devices.get(name)),
+            size=lambda name: self.params[name][0].nbytes,
+            limit=lambda name, first: REPLICATED_BUCKET,
+        )
+
     @cached_property
     def _all_gathers(self) -> list[tuple[str, ...]]:
         sharded = (name for name, axes in self.data_axes.items() if axes)

@@ -15,7 +15,6 @@ from torch import Tensor
 
 from nbdist import comm
 from nbdist._torch import autograd
-from nbdist.sharding import buckets as bucketing
 from nbdist.sharding.buckets import Buckets
 from nbdist.sharding.flat import FlatLayout, tile_shape
 from nbdist.sharding.reshard import LocalShard, cut, own_copy
@@ -266,13 +265,8 @@ class Reducer:
 
     def _average_own(self, slots: Sequence[Slot]) -> None:
         mesh = self._buckets.mesh
-        runs = bucketing.fill(
-            slots,
-            key=lambda slot: (slot.info.dtype, slot.param.device.type),
-            size=lambda slot: slot.info.nbytes,
-            limit=lambda slot, first: bucketing.REPLICATED_BUCKET,
-        )
-        for run in runs:
+        for names in self._buckets.averages(slot.name for slot in slots):
+            run = [self._slots[name] for name in names]
             grads = [self.own.pop(s, None) if s in self._shards else s.param.grad for s in run]
             shapes = [slot.info.shape for slot in run]
             counts = list(map(prod, shapes))

@@ -22,7 +22,7 @@ from nbdist.spmd.propagate import Propagation
 from nbdist.spmd.recorded_model import edge_pins
 from nbdist.spmd.recorder import Fallback
 from nbdist.spmd.rounds import ProgramSet
-from nbdist.spmd.trace import GraphTrace, Tracer
+from nbdist.spmd.trace import GraphTrace, Pass, Tracer
 from nbdist.spmd.transfers import Collective, MeshPosition
 
 
@@ -86,6 +86,11 @@ class Completion:
     def fallbacks(self) -> list[Fallback]:
         """The calls that run on whole tensors."""
         return list(self._trace.fallbacks)
+
+    @property
+    def passes(self) -> list[Pass]:
+        """Each run of a graph in a step, forward or backward."""
+        return self._trace.passes
 
     @property
     def opaque(self) -> frozenset[str]:

@@ -62,7 +62,6 @@ class DryRun:
         self.device, self.make = device, make
         self.values: dict[str, Tensor] = {}
         self.stand_ins: dict[int, Tensor] = {}
-        self.trained: set[str] = set()
         with _own_generators(device), torch.inference_mode(False):
             for name, original in model.named_parameters():
                 self.values[name] = make(name, original)
@@ -96,10 +95,13 @@ class DryRun:
             return self.attach(stand_in, self.values[name], name)
 
     def attach(self, leaf: Tensor, value: Tensor, name: str) -> Tensor:
-        """``value``, whose gradient puts ``name`` in `trained`."""
+        """``value``, whose gradient is reported to `on_gradient`."""
         if leaf.requires_grad and torch.is_grad_enabled():
-            return _Use.apply(leaf, value, name, self.trained)
+            return _Use.apply(leaf, value, name, self)
         return value.detach()
+
+    def on_gradient(self, name: str) -> None:
+        """Backward has reached a use of this parameter."""
 
     @contextmanager
     def step(self, example: Example) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
@@ -118,15 +120,15 @@ class DryRun:
 
 class _Use(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, leaf: Tensor, value: Tensor, name: str, trained: set[str]) -> Tensor:
-        ctx.parameter, ctx.trained = name, trained
+    def forward(ctx: Any, leaf: Tensor, value: Tensor, name: str, run: DryRun) -> Tensor:
+        ctx.parameter, ctx.run = name, run
         ctx.set_materialize_grads(False)
         return value.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[None, ...]:
         if grad is not None:
-            ctx.trained.add(ctx.parameter)
+            ctx.run.on_gradient(ctx.parameter)
         return None, None, None, None
 
 
