@@ -12,8 +12,8 @@ namespace sim {
 // Any collective or transfer, as what this rank sends to each member and receives from each.
 struct Operation {
   std::string name;
-  std::string details;                // which all members must agree on
-  std::map<int, Tensor> sends, recvs;  // host views
+  std::string details;                                 // which all members must agree on
+  std::map<int, Tensor> sends, recvs;                  // host views
   std::optional<c10d::ReduceOp::RedOpType> reduction;  // of all `recvs`, which are then one tensor
   bool point_to_point = false;
 };
@@ -34,13 +34,17 @@ class Communicator {
   const c10::Stream stream;
   const std::string group;
   const bool for_pair, blocking;
-  int number = -1;  // in `communicators`
-  std::atomic<bool> aborted = false, destroyed = false;
+  int number = -1;                    // in `communicators`
+  std::atomic<bool> aborted = false;  // or shut down
 
   Communicator(
       int rank, int size, c10::Device device, std::string group, bool for_pair, bool blocking)
-      : rank(rank), size(size), stream(new_stream(device)), group(std::move(group)),
-        for_pair(for_pair), blocking(blocking) {}
+      : rank(rank),
+        size(size),
+        stream(new_stream(device)),
+        group(std::move(group)),
+        for_pair(for_pair),
+        blocking(blocking) {}
 
   // The folder's name is NCCL's unique id. As in PyTorch, no abort ends the wait for it.
   void join(c10d::Store& store, const std::string& key) {
@@ -79,7 +83,7 @@ class Communicator {
 
   void check_usable() const {
     TORCH_CHECK_WITH(
-        DistBackendError, !aborted && !destroyed, "NCCL communicator was aborted on rank ", rank, ".");
+        DistBackendError, !aborted, "NCCL communicator was aborted on rank ", rank, ".");
   }
 
   // One kernel for all of `operations`. `watchdog` is called for as long as it waits for peers.
@@ -136,17 +140,19 @@ class Communicator {
             .launched(id, c10::str(op.name, "(", op.details, ") on ", id));
       }
     }
-    std::map<const void*, size_t> largest;
-    for (const auto* views : {&op.sends, &op.recvs}) {
-      std::set<const void*> seen;
-      for (auto& [peer, view] : *views) {
-        if (view.numel() && seen.insert(view.const_data_ptr()).second) largest[views] += view.nbytes();
-      }
-    }
     launched_operations.push_back(
-        {op.name, number, std::max(largest[&op.sends], largest[&op.recvs])});
+        {op.name, number, std::max(distinct_bytes(op.sends), distinct_bytes(op.recvs))});
     part.op = std::move(op);
     return part;
+  }
+
+  static size_t distinct_bytes(const std::map<int, Tensor>& views) {
+    std::set<const void*> seen;
+    size_t bytes = 0;
+    for (auto& [peer, view] : views) {
+      if (view.numel() && seen.insert(view.const_data_ptr()).second) bytes += view.nbytes();
+    }
+    return bytes;
   }
 
   // What the operation changes. An all-gather in place leaves this rank's part alone.
@@ -171,7 +177,8 @@ class Communicator {
       for (const Part& part : kernel.parts) send(part);
     }
     const bool arrived = std::ranges::all_of(kernel.parts, [&](const Part& part) {
-      return std::ranges::all_of(part.incoming, [&](auto& in) { return exists(folder_ / in.second); });
+      return std::ranges::all_of(
+          part.incoming, [&](auto& in) { return exists(folder_ / in.second); });
     });
     for (int peer = 0; peer < size; peer++) {
       if (peer != rank) launch_order_with(processes_[peer]).check();
@@ -183,7 +190,8 @@ class Communicator {
 
   void send(const Part& part) {
     for (auto& [peer, name] : part.outgoing) {
-      Tensor data = part.op.sends.contains(peer) ? part.op.sends.at(peer).contiguous() : at::empty({0});
+      Tensor data =
+          part.op.sends.contains(peer) ? part.op.sends.at(peer).contiguous() : at::empty({0});
       write(name, data.const_data_ptr(), data.nbytes());
     }
   }
@@ -199,9 +207,10 @@ class Communicator {
         std::ifstream(folder_ / name).read(static_cast<char*>(data.data_ptr()), sent);
       } else {
         fill_with_nan(data);
-        timeline.report(c10::str(
-            "Mismatched sizes. In ", op.name, ", rank ", rank, " expects ", data.nbytes(),
-            " bytes from rank ", peer, ", which sent ", sent, "."));
+        timeline.report(
+            c10::str(
+                "Mismatched sizes. In ", op.name, ", rank ", rank, " expects ", data.nbytes(),
+                " bytes from rank ", peer, ", which sent ", sent, "."));
       }
       remove(folder_ / name);
       if (!op.recvs.contains(peer)) continue;

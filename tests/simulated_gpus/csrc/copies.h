@@ -28,7 +28,8 @@ inline std::unique_ptr<at::ObserverContext> check_host_access(const at::RecordFu
     if (!call.inputs()[i].isTensor()) continue;
     const Tensor& tensor = call.inputs()[i].toTensor();
     if (tensor.is_cuda()) return nullptr;
-    bool plain = tensor.is_cpu() && tensor.has_storage() && !tensor.key_set().has_any(c10::python_ks);
+    bool plain =
+        tensor.is_cpu() && tensor.has_storage() && !tensor.key_set().has_any(c10::python_ks);
     if (plain && tensor.numel() && is_pinned(tensor.storage().data())) {
       pinned.emplace_back(i, &tensor);
     }
@@ -43,9 +44,10 @@ inline std::unique_ptr<at::ObserverContext> check_host_access(const at::RecordFu
     Lock lock;
     for (const Access& copy : block_at(tensor->storage().data())->history.accesses) {
       if (timeline.host_knows(copy.tick) || !copy.conflicts_with(region, writes)) continue;
-      timeline.report(c10::str(
-          "The host ", writes ? "wrote" : "read", " pinned memory in ", call.name(), " while ",
-          copy.describe(), ". Synchronize with that stream, or an event on it, first."));
+      timeline.report(
+          c10::str(
+              "The host ", writes ? "wrote" : "read", " pinned memory in ", call.name(), " while ",
+              copy.describe(), ". Synchronize with that stream, or an event on it, first."));
     }
   }
   return nullptr;

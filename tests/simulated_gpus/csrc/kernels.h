@@ -38,8 +38,14 @@ class KernelCall {
       : op_(op), name_(op.schema().name()), given_(torch::jit::pop(stack, arguments().size())) {
     // The host reads their results, or needs them to size the output.
     static const std::set<std::string> syncing{
-        "aten::_local_scalar_dense", "aten::equal", "aten::nonzero", "aten::masked_select",
-        "aten::_unique", "aten::_unique2", "aten::unique_dim", "aten::unique_consecutive",
+        "aten::_local_scalar_dense",
+        "aten::equal",
+        "aten::nonzero",
+        "aten::masked_select",
+        "aten::_unique",
+        "aten::_unique2",
+        "aten::unique_dim",
+        "aten::unique_consecutive",
         "aten::bincount"};
     syncs_ = syncing.contains(name_) || (name_ == "aten::repeat_interleave" && given_[1].isNone());
     on_host_ = given_;
@@ -85,16 +91,17 @@ class KernelCall {
       return;
     }
     // Batch norm's schema doesn't say that it updates its statistics.
-    const bool written = is_written(argument) || (name_ == "aten::native_batch_norm" &&
-                                                  argument.name().starts_with("running_") &&
-                                                  given_[5].toBool());
+    const bool written =
+        is_written(argument) || (name_ == "aten::native_batch_norm" &&
+                                 argument.name().starts_with("running_") && given_[5].toBool());
     const bool indexes = argument.name() == "indices" && value.isList();
     map_tensors(value, [&](const Tensor& tensor) {
       syncs_ |= indexes && (tensor.is_cpu() || tensor.scalar_type() == at::kBool);
       if (!tensor.is_cuda()) return cpu_operand(tensor, indexes, written);
       TORCH_CHECK(
-          !device_ || *device_ == tensor.device(), "Expected all tensors to be on the same device, ",
-          "but found at least two devices, ", *device_, " and ", tensor.device(), "! (in ", name_, ")");
+          !device_ || *device_ == tensor.device(),
+          "Expected all tensors to be on the same device, ", "but found at least two devices, ",
+          *device_, " and ", tensor.device(), "! (in ", name_, ")");
       device_ = tensor.device();
       has_elements_ |= tensor.numel() > 0;
       may_resize_ |= written && !tensor.numel();

@@ -50,8 +50,8 @@ inline void note_accesses(const std::string& op, Tick tick, const std::vector<Op
 enum class IfBusy { kQueue, kStall };
 
 inline Tick launch(
-    const std::string& op, c10::Stream stream, const std::vector<Operand>& operands,
-    IfBusy if_busy, const std::function<void(Tick)>& kernel) {
+    const std::string& op, c10::Stream stream, const std::vector<Operand>& operands, IfBusy if_busy,
+    const std::function<void(Tick)>& kernel) {
   constexpr size_t kLongestQueue = 1024;  // CUDA too makes the host wait at about this length
   Lock lock;
   timeline.block_until(lock, [&] {

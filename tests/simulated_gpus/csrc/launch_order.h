@@ -13,9 +13,7 @@
 
 namespace sim {
 
-inline std::filesystem::path shared_folder() {
-  return environment("SIMULATED_GPUS_FOLDER");
-}
+inline std::filesystem::path shared_folder() { return environment("SIMULATED_GPUS_FOLDER"); }
 
 class LaunchOrder {
  public:
@@ -59,15 +57,17 @@ class LaunchOrder {
     if (!next.position[1 - side]) return;
     const std::string& ours = next.signature[kOurs];
     if (ours != next.signature[kTheirs]) {
-      timeline.report(c10::str(
-          "Mismatched collectives. This process launched ", ours, ", but process ", peer_,
-          " launched ", next.signature[kTheirs], "."));
+      timeline.report(
+          c10::str(
+              "Mismatched collectives. This process launched ", ours, ", but process ", peer_,
+              " launched ", next.signature[kTheirs], "."));
     } else if (next.position[1 - side] < latest_.position[1 - side]) {
-      timeline.report(c10::str(
-          "Collectives were launched in different orders, which can deadlock NCCL. ",
-          side == kOurs ? "This process" : c10::str("Process ", peer_), " launched ",
-          latest_.signature[kOurs], " and then ", ours, ", but ",
-          side == kOurs ? c10::str("process ", peer_) : "this process", " did the reverse."));
+      timeline.report(
+          c10::str(
+              "Collectives were launched in different orders, which can deadlock NCCL. ",
+              side == kOurs ? "This process" : c10::str("Process ", peer_), " launched ",
+              latest_.signature[kOurs], " and then ", ours, ", but ",
+              side == kOurs ? c10::str("process ", peer_) : "this process", " did the reverse."));
     }
     latest_ = next;
     unmatched_.erase(id);

@@ -144,8 +144,8 @@ class GpuAllocator final : public c10::DeviceAllocator {
 
   void count(const Block& block, int sign) {
     auto& stats = stats_[block.stream->device_index()];
-    auto change = sign > 0 ? &c10::CachingAllocator::Stat::increase
-                           : &c10::CachingAllocator::Stat::decrease;
+    auto change =
+        sign > 0 ? &c10::CachingAllocator::Stat::increase : &c10::CachingAllocator::Stat::decrease;
     (stats.allocated_bytes[0].*change)(block.size);
     (stats.allocation[0].*change)(1);
   }

@@ -15,10 +15,13 @@ class NcclWork final : public c10d::Work {
  public:
   // Ends with what `stream` has been given so far.
   NcclWork(c10::Stream stream, Tensors inputs, Tensors outputs)
-      : stream_(stream), end_(timeline.record(stream)), kept_(std::move(inputs)),
+      : stream_(stream),
+        end_(timeline.record(stream)),
+        kept_(std::move(inputs)),
         outputs_(std::move(outputs)),
-        future_(c10::make_intrusive<c10::ivalue::Future>(
-            c10::ListType::ofTensors(), std::vector{stream.device()})) {
+        future_(
+            c10::make_intrusive<c10::ivalue::Future>(
+                c10::ListType::ofTensors(), std::vector{stream.device()})) {
     kept_.insert(kept_.end(), outputs_.begin(), outputs_.end());
     c10::StreamGuard guard(stream);
     future_->markCompleted(outputs_);
@@ -26,7 +29,8 @@ class NcclWork final : public c10d::Work {
 
   // If nobody waited, PyTorch's watchdog keeps the tensors until the kernel has ended.
   ~NcclWork() override {
-    for (const Tensor& tensor : kept_) gpu_allocator.recordStream(tensor.storage().data_ptr(), stream_);
+    for (const Tensor& tensor : kept_)
+      gpu_allocator.recordStream(tensor.storage().data_ptr(), stream_);
   }
 
   bool blocks_host = false;
@@ -84,11 +88,12 @@ class NcclBackend : public c10d::Backend {
   const c10::intrusive_ptr<NcclOptions> options;
 
   NcclBackend(
-      c10::intrusive_ptr<c10d::Store> store, int rank, int size, c10::intrusive_ptr<NcclOptions> options)
+      c10::intrusive_ptr<c10d::Store> store, int rank, int size,
+      c10::intrusive_ptr<NcclOptions> options)
       : Backend(rank, size), options(std::move(options)), store_(std::move(store)) {}
 
   ~NcclBackend() override {
-    for (auto& [key, communicator] : communicators_) communicator->aborted = !communicator->destroyed;
+    for (auto& [key, communicator] : communicators_) communicator->aborted = true;
   }
 
   const std::string getBackendName() const override { return "nccl"; }
@@ -131,7 +136,7 @@ class NcclBackend : public c10d::Backend {
     lock.unlock();
     await(own_work, "shutdown");
     lock.lock();
-    for (auto& [key, communicator] : communicators_) communicator->destroyed = true;
+    for (auto& [key, communicator] : communicators_) communicator->aborted = true;
   }
 
   static void group_start() { group_depth_++; }
@@ -213,7 +218,8 @@ class NcclBackend : public c10d::Backend {
   }
 
   Communicator& communicator(c10::Device device, std::optional<int> peer) {
-    const std::string pair = peer ? c10::str(std::min(rank_, *peer), ":", std::max(rank_, *peer)) : "";
+    const std::string pair =
+        peer ? c10::str(std::min(rank_, *peer), ":", std::max(rank_, *peer)) : "";
     const std::string key = c10::str(device, "/", pair);
     Lock lock;
     if (communicators_.contains(key)) return *communicators_[key];
@@ -233,12 +239,14 @@ class NcclBackend : public c10d::Backend {
   }
 
   void launch(Batch& batch) {
-    batch.communicator->launch(std::move(batch.operations), batch.stream, watchdog(*batch.communicator));
+    batch.communicator->launch(
+        std::move(batch.operations), batch.stream, watchdog(*batch.communicator));
     Lock lock;
     launched_.merge(timeline.record(batch.stream));
   }
 
-  // At the timeout, TORCH_NCCL_ASYNC_ERROR_HANDLING chooses: 0 nothing, 2 abort, else end the process.
+  // At the timeout, TORCH_NCCL_ASYNC_ERROR_HANDLING chooses: 0 nothing, 2 abort, else end the
+  // process.
   std::function<void()> watchdog(Communicator& watched) const {
     return [&watched, start = Time::now(), timeout = options->timeout, handling = error_handling_] {
       if (handling == "0" || Time::now() - start < timeout) return;
@@ -253,7 +261,8 @@ class NcclBackend : public c10d::Backend {
     const auto start = Time::now();
     while (!timeline.finished(point) && !timeline.device_asserted) {
       TORCH_CHECK_WITH(
-          DistBackendError, Time::now() - start < options->timeout, "ProcessGroup ", what, " timed out.");
+          DistBackendError, Time::now() - start < options->timeout, "ProcessGroup ", what,
+          " timed out.");
       std::this_thread::sleep_for(1ms);
     }
   }

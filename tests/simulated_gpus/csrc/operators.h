@@ -13,7 +13,8 @@ inline const c10::DispatchKeySet kCudaKeys(c10::DispatchKey::CUDA);
 
 inline Tensor empty_kernel(
     c10::IntArrayRef size, std::optional<at::ScalarType> dtype, std::optional<at::Layout>,
-    std::optional<at::Device> device, std::optional<bool> pin, std::optional<at::MemoryFormat> format) {
+    std::optional<at::Device> device, std::optional<bool> pin,
+    std::optional<at::MemoryFormat> format) {
   TORCH_CHECK(!pin.value_or(false), "Only dense CPU tensors can be pinned");
   c10::OptionalDeviceGuard guard(device);
   return at::detail::empty_generic(
@@ -52,9 +53,7 @@ inline const Tensor& resize_kernel(
   return at::native::resize_(self, size, format);
 }
 
-inline Tensor& set_empty_kernel(Tensor& self) {
-  return self.set_(at::empty({0}, self.options()));
-}
+inline Tensor& set_empty_kernel(Tensor& self) { return self.set_(at::empty({0}, self.options())); }
 
 inline void record_stream_kernel(Tensor& self, c10::Stream stream) {
   gpu_allocator.recordStream(self.storage().data_ptr(), stream);

@@ -43,7 +43,9 @@ struct GpuGuard final : c10::impl::DeviceGuardImplInterface {
   Stream getStream(Device device) const override { return current_stream(device); }
   Stream getDefaultStream(Device device) const override { return stream_with_id(device, 0); }
   Stream getNewStream(Device device, int) const override { return new_stream(device); }
-  Stream getStreamFromGlobalPool(Device device, bool) const override { return pooled_stream(device); }
+  Stream getStreamFromGlobalPool(Device device, bool) const override {
+    return pooled_stream(device);
+  }
 
   Stream exchangeStream(Stream to) const override {
     Stream before = current_stream(to.device());

@@ -30,8 +30,7 @@ struct Lock : std::unique_lock<std::recursive_mutex> {
 
 // A forked child, such as a DataLoader's worker, must be able to free the tensors that it inherits.
 inline const int fork_handlers = pthread_atfork(
-    [] { state_mutex->lock(); },
-    [] { state_mutex->unlock(); },
+    [] { state_mutex->lock(); }, [] { state_mutex->unlock(); },
     [] { state_mutex = new std::recursive_mutex; });
 
 using StreamKey = int64_t;
@@ -150,7 +149,7 @@ class Timeline {
 
   void synchronize(const Clock& point) {
     Lock lock;
-    block_until(lock, [&] { return query(point); });
+    if (!query(point)) block_until(lock, [&] { return query(point); });
     raise_errors();
   }
 
