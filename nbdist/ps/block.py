@@ -18,6 +18,7 @@ from torch import Tensor
 
 from nbdist.ps import unit
 from nbdist.ps.optimizers import Recipe
+from nbdist.ps.pinned import upload
 from nbdist.ps.transports.shared import lendable
 
 JOINT = ("reduce", "update")
@@ -214,7 +215,7 @@ class Block:
             if len(lane.cleared) == len(lane.members):
                 lane.grad = None
         key = rank if len(lane.members) <= _KEPT_APART else 0
-        lane.pushed[key] = unit.add(lane.pushed.get(key), grad.to(self.value.device))
+        lane.pushed[key] = unit.add(lane.pushed.get(key), upload(grad, self.value.device))
 
     def rescale(self, rank: int, factor: float | None) -> None:
         """Scale or drop what a backward that failed had pushed."""
@@ -225,12 +226,12 @@ class Block:
             unit.scale(pushed[rank], factor)
 
     def shift(self, rank: int, delta: Tensor) -> None:
-        self.value.add_(delta.to(self.value.device))
+        self.value.add_(upload(delta, self.value.device))
         self.updates += 1
 
     def write(self, rank: int, what: str, content: Any, stamp: Any) -> None:
         """Replace the "value", "state" or "grad". Every trainer does, and it takes effect once."""
-        content = unit.map_tensors(content, lambda t: t.to(self.value.device, copy=True))
+        content = unit.map_tensors(content, lambda t: upload(t, self.value.device, copy=True))
         if self.sync:
             drafts = self._drafts.setdefault(what, {})
             count = drafts.get(rank, (0,))[0] + 1
@@ -255,7 +256,7 @@ class Block:
 
     def rows(self, rank: int, ids: Tensor) -> Tensor:
         self._seen[rank] = self.updates
-        return self._own(rank, "value", self.value).index_select(0, ids.to(self.value.device))
+        return self._own(rank, "value", self.value).index_select(0, upload(ids, self.value.device))
 
     def state(self, rank: int) -> dict[str, Any]:
         return unit.map_tensors(self._own(rank, "state", self.unit.state), torch.clone)
@@ -264,7 +265,7 @@ class Block:
         grad = self._own(rank, "grad", self._lane(rank).grad)
         return None if grad is None else unit.scale(grad.clone(), factor)
 
-    def norm(self, rank: int, order: float) -> float:
+    def norm(self, rank: int, order: float) -> Tensor | float:
         return unit.norm(self._own(rank, "grad", self._lane(rank).grad), order)
 
     def content(self, rank: int) -> tuple[str, int, Tensor, dict[str, Any]]:

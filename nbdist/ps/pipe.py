@@ -7,6 +7,7 @@ from typing import Any
 
 from nbdist import comm
 from nbdist.ps import wire
+from nbdist.ps.pinned import download
 from nbdist.ps.transports import Transport
 from nbdist.rpc import serializer
 from nbdist.rpc.connection import Connection
@@ -22,6 +23,8 @@ class Pipe:
     def send(self, header: tuple[Any, ...], body: Any) -> int:
         """Send ``header``, which is plain data, and ``body``. Returns the bytes of its tensors."""
         plain, tensors = serializer.split_message(body)
+        if any(tensor.is_cuda for tensor in tensors):
+            tensors = download(*tensors)
         specs = [wire.spec_of(tensor) for tensor in tensors]
         with comm.shield(), self._lock:
             note, fds = self._transport.pack(tensors)

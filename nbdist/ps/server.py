@@ -11,10 +11,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import torch
-
 from nbdist import comm, runtime
 from nbdist.ps.errors import ServerError
+from nbdist.ps.pinned import enter_serving_stream
 from nbdist.ps.pipe import Pipe
 from nbdist.ps.transports import TRANSPORTS, Ends
 from nbdist.rpc.connection import Connection, Listener
@@ -115,8 +114,7 @@ def _serve(link: Connection, hello: tuple[str, str, str]) -> None:
         link.close()
         return
     _server().call.session = session
-    if (device := comm.world().device).type == "cuda":
-        torch.cuda.set_device(device)
+    enter_serving_stream()
     try:
         with contextlib.suppress(OSError):
             while True:

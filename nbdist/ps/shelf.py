@@ -16,6 +16,7 @@ from nbdist import comm, runtime
 from nbdist.ps import server, unit
 from nbdist.ps.block import Block, Operation
 from nbdist.ps.optimizers import Recipe
+from nbdist.ps.pinned import enter_serving_stream
 
 Request = Sequence[Any]
 """A block's key, the name of an operation on it, and that operation's arguments."""
@@ -114,5 +115,6 @@ class _Updaters:
             threading.Thread(target=self._work, name="nbdist-ps-update", daemon=True).start()
 
     def _work(self) -> None:
+        enter_serving_stream()
         while True:
             self.tasks.get()()

@@ -108,13 +108,15 @@ def scale(grad: Tensor, factor: float) -> Tensor:
     return grad if factor == 1 else grad.zero_() if factor == 0 else grad.mul_(factor)
 
 
-def norm(grad: Tensor | None, order: float) -> float:
+def norm(grad: Tensor | None, order: float) -> Tensor | float:
+    """On a GPU it stays a tensor, so that one wait can serve the norms of many."""
     if grad is not None and grad.is_sparse:
         grad = grad.coalesce().values()
     if grad is None or not grad.numel():
         return 0.0
     wide = torch.promote_types(grad.dtype, torch.float32)
-    return torch.linalg.vector_norm(grad, order, dtype=wide).item()
+    result = torch.linalg.vector_norm(grad, order, dtype=wide)
+    return result.item() if result.is_cpu else result
 
 
 def held_bytes(entry: Any) -> int:

@@ -14,6 +14,7 @@ from nbdist import comm, ps
 from nbdist._torch import autograd
 from nbdist._torch import ps as private
 from nbdist.ps import wire
+from nbdist.ps.pinned import upload
 from nbdist.rpc import serializer
 
 if TYPE_CHECKING:
@@ -79,7 +80,9 @@ class PendingForward:
         call.deployment.mirror.apply(changes, call.here)
         call.record("activation", "forward", ":output", described, outgoing=False)
         call.record("other", "forward", "", changes, outgoing=False)
-        outputs = [t.to("cpu" if stays else call.here, copy=True) for t, _, stays in described]
+        outputs = [
+            t.clone() if stays else upload(t, call.here, copy=True) for t, _, stays in described
+        ]
         wanted = [differentiable for _, differentiable, _ in described]
         if self._grad_enabled and any(wanted):
             with torch.enable_grad():
@@ -126,7 +129,7 @@ class _Call:
         if owner is not None:
             owner.pushed([params[number] for number in pushed])
         pairs = zip([*of_inputs, *of_params], self._devices, strict=True)
-        return [None if grad is None else grad.to(device, copy=True) for grad, device in pairs]
+        return [None if grad is None else upload(grad, device, copy=True) for grad, device in pairs]
 
     def record(self, kind: str, phase: str, edge: str, moved: Any, outgoing: bool) -> None:
         tag = ps.Tag(kind, phase, self.caller.name + edge)

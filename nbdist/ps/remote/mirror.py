@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from nbdist._torch import autograd
 from nbdist._torch import ps as private
+from nbdist.ps.pinned import Download, upload
 
 Changes = list[tuple[str, str, Any]]
 """A submodule's path, the name of one of its attributes, and the new value."""
@@ -27,7 +28,10 @@ class Mirror:
         self._known: dict[tuple[str, str], Any] = {}
 
     def changes(self) -> Changes:
-        found = [one for one in self._entries() if not self._is_known(*one)]
+        entries, flags = list(self._entries()), Download()
+        known = [self._is_known(*one, flags) for one in entries]
+        flags.wait()
+        found = [one for one, same in zip(entries, known, strict=True) if not same]
         for path, name, value in found:
             self._remember(path, name, value)
         return [(path, name, self._known[path, name]) for path, name, _ in found]
@@ -39,11 +43,11 @@ class Mirror:
             if not isinstance(value, Tensor):
                 setattr(module, name, value)
             elif isinstance(old, Tensor) and _alike(old, value):
-                old.data.copy_(value)
+                old.data.copy_(upload(value, old.device))
             elif isinstance(old, nn.Parameter):
-                old.data = value.to(device, copy=True)
+                old.data = upload(value, device, copy=True)
             else:
-                setattr(module, name, value.to(device, copy=True))
+                setattr(module, name, upload(value, device, copy=True))
             self._remember(path, name, getattr(module, name))
 
     def _entries(self) -> Iterator[tuple[str, str, Any]]:
@@ -57,11 +61,16 @@ class Mirror:
                 tensors = tensors | private.own_parameters(module)
             yield from ((path, name, value) for name, value in tensors.items())
 
-    def _is_known(self, path: str, name: str, value: Any) -> bool:
+    def _is_known(self, path: str, name: str, value: Any, flags: Download) -> Tensor | bool:
+        """For a tensor on a GPU, the answer is there once ``flags`` has been waited for."""
         known = self._known.get((path, name), ...)
-        if isinstance(value, Tensor):
-            return isinstance(known, Tensor) and _alike(known, value) and torch.equal(known, value)
-        return type(known) is type(value) and known == value
+        if not isinstance(value, Tensor):
+            return type(known) is type(value) and known == value
+        if not (
+            isinstance(known, Tensor) and _alike(known, value) and known.device == value.device
+        ):
+            return False
+        return flags.copy(known.eq(value).all()) if value.is_cuda else torch.equal(known, value)
 
     def _remember(self, path: str, name: str, value: Any) -> None:
         self._known[path, name] = value.detach().clone() if isinstance(value, Tensor) else value

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from nbdist import comm, runtime
 from nbdist.ps import server
+from nbdist.ps.pinned import upload
 from nbdist.ps.remote.mirror import Changes, Mirror
 from nbdist.rpc import serializer
 
@@ -78,7 +79,7 @@ class ModuleReplica:
         for param, wanted in zip(self._params, trainable, strict=True):
             param.requires_grad_(wanted)
         inputs = [
-            tensor.to("cpu" if stays else self._device).detach().requires_grad_(wanted)
+            (tensor if stays else upload(tensor, self._device)).detach().requires_grad_(wanted)
             for tensor, wanted, stays in tensors
         ]
         before = self._random_state() if replaying else None
@@ -111,7 +112,7 @@ class ModuleReplica:
                 "retain_graph=True to the first backward."
             )
         pairs = zip(graph.outputs, grads, strict=True)
-        used = [(output, grad.to(output.device)) for output, grad in pairs if grad is not None]
+        used = [(output, upload(grad, output.device)) for output, grad in pairs if grad is not None]
         try:
             # On this thread: the host's own autograd threads may be waiting for the caller.
             with self._running(), torch.autograd.set_multithreading_enabled(False):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from nbdist.ps.pinned import upload
 from nbdist.ps.tables.embedding import DynamicEmbedding, as_keys
 
 
@@ -50,7 +51,7 @@ class DynamicEmbeddingBag(DynamicEmbedding):
             )
         starts, shape = self._bags(ids, offsets)
         rows, inverse = self._lookup(ids, spread=False)
-        starts = starts.to(rows.device)
+        starts = upload(starts, rows.device)
         if weights is None:
             return F.embedding_bag(inverse, rows, starts, mode=self.mode).view(*shape, self.dim)
         weights = weights.to(rows).flatten()
@@ -87,8 +88,10 @@ class DynamicEmbeddingBag(DynamicEmbedding):
         offsets = offsets.long()
         starts = offsets[:-1] if self.include_last_offset else offsets
         if offsets.untyped_storage().device.type != "meta":
-            ends = offsets.new_tensor([] if self.include_last_offset else [len(ids)])
-            edges = torch.cat([offsets, ends])
+            edges = offsets.cpu()
+            edges = torch.cat(
+                [edges, edges.new_tensor([] if self.include_last_offset else [len(ids)])]
+            )
             if not len(edges) or edges[0] != 0 or edges[-1] != len(ids) or (edges.diff() < 0).any():
                 last = "end at" if self.include_last_offset else "stay within"
                 raise ValueError(

@@ -13,6 +13,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 from nbdist._torch.tables import inside_ddp
+from nbdist.ps.pinned import upload
 from nbdist.ps.tables import state
 from nbdist.ps.tables.anchor import Binding, Local, binding_of
 from nbdist.ps.tables.gradient import RowGradient, sum_rows
@@ -166,8 +167,8 @@ class DynamicEmbedding(nn.Module):
                 "Use nbdist.distribute(model, optimizer), which shares one table between them."
             )
         fetched = binding.table.fetch(_flat(ids), insert=self.training, unique=self.unique)
-        rows = fetched.rows.to(self._home())
-        inverse = torch.from_numpy(fetched.inverse).to(rows.device)
+        rows = upload(fetched.rows, self._home())
+        inverse = upload(torch.from_numpy(fetched.inverse), rows.device)
         if spread:
             rows = F.embedding(inverse.view(ids.shape), rows)
         if trained:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from nbdist.ps.pinned import upload
 from nbdist.ps.tables.hashing import Ints, deduplicate
 
 
@@ -27,7 +28,7 @@ class RowGradient(NamedTuple):
 
     def sorted(self) -> "RowGradient":
         order = np.argsort(self.keys, kind="stable")
-        values = self.values.index_select(0, torch.from_numpy(order).to(self.values.device))
+        values = self.values.index_select(0, upload(torch.from_numpy(order), self.values.device))
         return RowGradient(self.keys[order], values, self.distinct)
 
 
@@ -57,5 +58,5 @@ def sum_rows(values: Tensor, targets: Ints, count: int) -> Tensor:
         sizes = np.bincount(targets, minlength=count)
         starts = torch.from_numpy(sizes.cumsum() - sizes)
         return F.embedding_bag(order, values.contiguous(), starts, mode="sum")
-    index = torch.from_numpy(targets).to(values.device)
+    index = upload(torch.from_numpy(targets), values.device)
     return values.new_zeros(count, values.shape[1]).index_add_(0, index, values)

@@ -7,6 +7,7 @@ import psutil
 import torch
 from torch import Tensor
 
+from nbdist.ps.pinned import upload
 from nbdist.ps.tables.hashing import Ints, deduplicate, initial_rows
 from nbdist.ps.tables.index import MAX_PLACES, KeyIndex
 from nbdist.ps.tables.rules import Rule
@@ -83,7 +84,7 @@ class Rows:
             else:
                 places = self._on_device(self._ensure(keys, 0))
                 rows = self.values.get(places)
-            rows = rule.apply(rows, self.slots, places, grad.to(self.device), scale, steps)
+            rows = rule.apply(rows, self.slots, places, upload(grad, self.device), scale, steps)
             self.values.put(places, rows)
         self.progress = replace(self.progress, steps=steps, era=self.progress.era + 1)
 
@@ -183,7 +184,8 @@ class Rows:
 
     def _initial(self, keys: Ints) -> Tensor:
         spec = self.spec
-        return initial_rows(keys, spec.dim, spec.seed, spec.init_std).to(self.device, spec.dtype)
+        rows = initial_rows(keys, spec.dim, spec.seed, spec.init_std)
+        return upload(rows.to(spec.dtype), self.device)
 
     def _on_device(self, places: Ints) -> Tensor:
-        return torch.from_numpy(places).to(self.device)
+        return upload(torch.from_numpy(places), self.device)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nbdist.ps.pinned import upload
 from nbdist.ps.tables.gradient import RowGradient, summed
 from nbdist.ps.tables.rows import Rows
 from nbdist.ps.tables.rules import Rule
@@ -113,7 +114,7 @@ class TableShard:
         pushes = self._staged.setdefault(stream, {})
         for stale in [other for other in pushes if other[0] < oldest]:
             del pushes[stale]
-        gradient = RowGradient(_host(keys), values.to(self.rows.device), distinct)
+        gradient = RowGradient(_host(keys), upload(values, self.rows.device), distinct)
         pushes.setdefault(name, {})[source] = gradient
 
     def norm(self, *, stream: Stream, terms: Terms, order: float) -> Reply:

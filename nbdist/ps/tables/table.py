@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nbdist.ps.pinned import upload
 from nbdist.ps.tables.hashing import Ints, deduplicate, owners
 from nbdist.ps.tables.links import LocalLink, ShardLink
 from nbdist.ps.tables.scores import Cutoff, at_most, kth_lowest
@@ -83,7 +84,7 @@ class Table:
                 order = np.argsort(shards, kind="stable")
                 keys = keys[order]
                 index = torch.from_numpy(order)
-                columns = tuple(c.index_select(0, index.to(c.device)) for c in columns)
+                columns = tuple(c.index_select(0, upload(index, c.device)) for c in columns)
         tensors = (torch.from_numpy(keys), *columns)
         messages = [
             (link, [tensor[start:stop] for tensor in tensors])

@@ -34,7 +34,7 @@ class Transport(ABC):
 
     @abstractmethod
     def pack(self, tensors: Sequence[Tensor]) -> tuple[Any, list[int]]:
-        """Start sending dense tensors, which may be on any device. Must not wait for the peer.
+        """Start sending dense tensors, which are on the CPU. Must not wait for the peer.
 
         Returns a note of plain data and descriptors, which the connection delivers and closes.
         """
