@@ -18,9 +18,9 @@ from nbdist.checkpoint import contents, folder, storage
 from nbdist.checkpoint.contents import Outline
 from nbdist.checkpoint.folder import CheckpointError
 from nbdist.checkpoint.storage import Key, Writer, Written
-from nbdist.job.tables import TableStore
 from nbdist.ps.tables import state as table_state
 from nbdist.ps.tables.rows import Rows
+from nbdist.ps.tables.store import TableStore
 from nbdist.sharding.agreement import attempt
 from nbdist.sharding.mesh_store import MeshStore
 from nbdist.sharding.reshard import is_elementwise
@@ -147,11 +147,11 @@ def _write_shared(
                 writer.whole(("model", anchor), store.read(slot))
                 progress = table_state.encode(table.progress(), {})["progress"]
                 writer.whole(contents.table_entry(anchor, "progress"), progress)
-                replies = table.ask_all("visit", function=write_rows, args=(path, token, anchor))
+                replies = table.ask_all("map_rows", function=write_rows, args=(path, token, anchor))
                 written += [part for _, part in replies]
         elif store.slots:
             keys = {slot.name: outline.names[slot][0] for slot in store.slots}
-            written += cast(Any, store).visit(write_blocks, path, token, keys)
+            written += cast(Any, store).map_blocks(write_blocks, path, token, keys)
     return written
 
 

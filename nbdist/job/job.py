@@ -328,11 +328,11 @@ class Job:
         if kind not in self._stores:
             state, on_grad = self.state, self.backward.arrived
             if kind == "table":
-                from nbdist.job.tables import TableStore
+                from nbdist.ps.tables.store import TableStore
 
                 self._stores[kind] = TableStore(state, on_grad)
             else:
-                from nbdist.job.served import ServedStore
+                from nbdist.ps.dense.store import ServedStore
 
                 self._stores[kind] = ServedStore(
                     state, self.unsharded, on_grad, self.gradients.settle

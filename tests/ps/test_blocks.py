@@ -1,4 +1,4 @@
-"""Blocks and the gate on their own, with no cluster."""
+"""Blocks and the staleness bound on their own, with no cluster."""
 
 import random
 import threading
@@ -6,8 +6,8 @@ import threading
 import pytest
 import torch
 
-from nbdist.ps import gate
-from nbdist.ps.block import Block, Operation
+from nbdist.ps.dense import staleness
+from nbdist.ps.dense.block import BlockOperation, HostedBlock
 from nbdist.ps.optimizers import Recipe
 
 OPTIONS = {"lr": 1.0}, {}
@@ -15,18 +15,18 @@ OPTIONS = {"lr": 1.0}, {}
 
 def make(trainers=2, sync=True, cls=torch.optim.SGD):
     recipe = Recipe.of(cls([torch.zeros(1, requires_grad=True)], lr=1.0))
-    return Block("w", 0, torch.zeros(3), trainers, sync, recipe, OPTIONS)
+    return HostedBlock("w", 0, torch.zeros(3), trainers, sync, recipe, OPTIONS)
 
 
 def send(block, rank, name, *args):
-    if block.submit(rank, Operation(name, args)):
+    if block.submit(rank, BlockOperation(name, args)):
         block.run()
 
 
 def read(block, rank, name="pull"):
     """A list that holds the answer once there is one."""
     answers = []
-    if block.submit(rank, Operation(name, (), answers.append)):
+    if block.submit(rank, BlockOperation(name, (), answers.append)):
         block.run()
     return answers
 
@@ -108,12 +108,12 @@ def test_trainers_that_disagree_get_an_error_and_not_an_update():
 
 
 @pytest.mark.parametrize("bound", [0, 1, 2, 5])
-def test_the_gate_keeps_its_bound_and_starves_nobody(bound, monkeypatch):
-    rng, door = random.Random(bound), gate.Gate(bound)
+def test_the_staleness_bound_holds_and_starves_nobody(bound, monkeypatch):
+    rng, door = random.Random(bound), staleness.StalenessBound(bound)
     turns, began, steps, worst = {}, {}, dict.fromkeys("abcd", 0), 0
     for _ in range(3000):
         name = rng.choices("abcd", [10, 10, 3, 1])[0]
-        monkeypatch.setattr(gate.server, "caller", lambda name=name: name)
+        monkeypatch.setattr(staleness.server, "caller", lambda name=name: name)
         if name not in turns:
             turns[name] = door.enter()
         elif turns[name].done():

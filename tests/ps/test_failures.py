@@ -77,8 +77,11 @@ def test_a_device_that_the_server_lacks_is_refused_and_nothing_changes(cluster):
 
 def test_running_the_cell_again_frees_the_old_blocks(cluster):
     def blocks():
-        shelves = [one for key, one in server.hosted().items() if key.endswith("/blocks")]
-        return [sorted(block.name for block in shelf.blocks.values()) for shelf in shelves]
+        block_servers = [one for key, one in server.hosted().items() if key.endswith("/blocks")]
+        return [
+            sorted(block.name for block in block_server.blocks.values())
+            for block_server in block_servers
+        ]
 
     for _ in range(2):
         cluster.run(SETUP + "step()")

@@ -85,7 +85,7 @@ def train_all_optimizers(plan):
             optimizer.param_groups[0]["lr"] = 0.0
             train(model, optimizer, [rank])
             results[name, unique] = model.table.export()
-    places = model.table._binding.table.ask_all("visit", function=whereabouts, args=())
+    places = model.table._binding.table.ask_all("map_rows", function=whereabouts, args=())
     return results, model.table.size(per_shard=True), [place for _, place in places]
 
 

@@ -27,7 +27,7 @@ class _Orphans(list[ps.Handle]):
 class Owner(Protocol):
     """The job that holds a module's parameters in blocks, on the device where it runs."""
 
-    shelf: str
+    block_server: str
 
     def key(self, param: Tensor) -> str | None:
         """The key of the parameter's block there, if it has one."""
@@ -83,7 +83,7 @@ class Caller:
         sources = [key or t.detach().clone() for key, t in zip(keys, tensors, strict=True)]
         handle = ps.host(
             self.device, f"module/{uuid.uuid4().hex}", ModuleReplica, self.device.device, skeleton,
-            sources, numbers, owner.shelf if owner else None, holds=f"the module {self.name}",
+            sources, numbers, owner.block_server if owner else None, holds=f"the module {self.name}",
         )  # fmt: skip
         handle.record(ps.Tag("other", "move", self.name), wire.nbytes(sources), outgoing=True)
         mirror = Mirror(self.module, all_tensors=True, parameters=owner is None)

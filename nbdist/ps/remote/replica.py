@@ -39,10 +39,10 @@ class ModuleReplica:
         skeleton: bytes,
         sources: Sequence[Tensor | str],
         parameters: Sequence[int],
-        shelf: str | None,
+        block_server: str | None,
     ) -> None:
         self._device = comm.world().local_device(device)
-        self._shelf = shelf
+        self._block_server = block_server
         tensors = [
             torch.empty(0, device=self._device)
             if isinstance(source, str)
@@ -56,7 +56,7 @@ class ModuleReplica:
             n: key for n, i in enumerate(parameters) if isinstance(key := sources[i], str)
         }
         self._module = serializer.join(skeleton, tensors)
-        self._mirror = Mirror(self._module, all_tensors=False, parameters=shelf is None)
+        self._mirror = Mirror(self._module, all_tensors=False, parameters=block_server is None)
         self._mirror.changes()
         self._graphs: dict[int, _HeldGraph] = {}
 
@@ -130,15 +130,15 @@ class ModuleReplica:
         """In async mode, a forward and its backward use one snapshot of the blocks."""
         if not self._keys:
             return
-        shelf = self._blocks()
-        sync = shelf.blocks[next(iter(self._keys.values()))].sync
+        block_server = self._blocks()
+        sync = block_server.blocks[next(iter(self._keys.values()))].sync
         if sync or all(graph.step != step for graph in self._graphs.values()):
-            values = server.result(shelf.ask([(key, "use") for key in self._keys.values()]))
+            values = server.result(block_server.ask([(key, "use") for key in self._keys.values()]))
             for number, value in zip(self._keys, values, strict=True):
                 self._params[number].data = value
 
     def _blocks(self) -> Any:
-        return server.hosted()[self._shelf or ""]
+        return server.hosted()[self._block_server or ""]
 
     def _random_state(self) -> Tensor:
         on_gpu = self._device.type == "cuda"

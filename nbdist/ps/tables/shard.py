@@ -162,7 +162,7 @@ class TableShard:
         chunk = self.rows.dump(start, stop, slots)
         return list(chunk.values()), tuple(chunk)
 
-    def visit(self, *, function: Callable[..., Any], args: Sequence[Any]) -> Reply:
+    def map_rows(self, *, function: Callable[..., Any], args: Sequence[Any]) -> Reply:
         """Run ``function(rows, *args)`` where the rows are, while nothing changes them."""
         return (), function(self.rows, *args)
 

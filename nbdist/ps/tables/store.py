@@ -31,7 +31,7 @@ Carried = list[RowGradient | None]
 
 
 @dataclass(eq=False)
-class Shared:
+class SharedBinding:
     """Binds a module to a table on the workers."""
 
     job: JobState
@@ -69,8 +69,8 @@ class TableStore(Store):
     def __init__(self, job: JobState, on_grad: Callable[[Slot], None]) -> None:
         super().__init__()
         self.job, self._on_grad = job, on_grad
-        self._held: dict[Slot, Shared] = {}
-        self._staged: dict[Slot, Shared] = {}
+        self._held: dict[Slot, SharedBinding] = {}
+        self._staged: dict[Slot, SharedBinding] = {}
         self._carried: dict[Slot, Carried] = {}
         self._rank = cast(int, comm.world().rank)
         self._trainers = len(comm.world().workers.trainers)
@@ -114,7 +114,7 @@ class TableStore(Store):
         spec, progress, key = _everyone(first, slot)[0]
         links: list[HostedLink] = []
         table = Table(spec, (), self._rank)
-        self._staged[slot] = Shared(
+        self._staged[slot] = SharedBinding(
             self.job, slot, table, links, self._new_pending(table), self._on_grad
         )
 
@@ -147,7 +147,7 @@ class TableStore(Store):
         module = _module(slot)
         shared = self._held[slot] = self._staged.pop(slot)
         old = module._binding
-        self._restart(shared, old.pending.unsent if isinstance(old, Shared) else [])
+        self._restart(shared, old.pending.unsent if isinstance(old, SharedBinding) else [])
         module._binding = shared
         register(slot.param, shared)
 
@@ -184,7 +184,7 @@ class TableStore(Store):
             return Pending(table, (self._generation, -1), self._trainers)
         return Pending(table, (self._generation, self._rank), 1)
 
-    def _restart(self, shared: Shared, unsent: Sequence[RowGradient]) -> None:
+    def _restart(self, shared: SharedBinding, unsent: Sequence[RowGradient]) -> None:
         """Begin a new account of the gradient, with what `quiesce` found in the old."""
         shared.pending = pending = self._new_pending(shared.table)
         if carried := self._carried.get(shared.slot):

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 from nbdist import ps
 from nbdist.plan import Block, Device
 from nbdist.ps import wire
-from nbdist.ps.shelf import Shelf
+from nbdist.ps.dense.block_server import BlockServer
 
 BUCKET_BYTES = 8 << 20
 
 
-def shelf_key(job_uid: str) -> str:
+def block_server_key(job_uid: str) -> str:
     return f"{job_uid}/blocks"
 
 
@@ -20,7 +20,7 @@ class Route:
     """Operations wait here until there are enough for a message, or an answer is needed."""
 
     def __init__(self, job_uid: str, worker: str) -> None:
-        self.handle = ps.host(Device(worker), shelf_key(job_uid), Shelf)
+        self.handle = ps.host(Device(worker), block_server_key(job_uid), BlockServer)
         self._requests: list[tuple[Any, ...]] = []
         self._bytes = 0
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from nbdist import comm
-from nbdist.job.served import cutting
-from nbdist.job.served.route import Answer, Part, ask
 from nbdist.ps import unit
+from nbdist.ps.dense import cutting
+from nbdist.ps.route import Answer, Part, ask
 from nbdist.sharding.store import Slot
 
 

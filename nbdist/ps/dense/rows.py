@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nbdist._torch import autograd
-from nbdist.job.served.route import ask
-from nbdist.job.served.tensor import ServedTensor
+from nbdist.ps.dense.tensor import ServedTensor
+from nbdist.ps.route import ask
 
 _SIGNATURES = {one: inspect.signature(one) for one in (F.embedding, F.embedding_bag)}
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from nbdist import comm
-from nbdist.job.served.tensor import ServedTensor
 from nbdist.ps import unit
+from nbdist.ps.dense.tensor import ServedTensor
 from nbdist.ps.optimizers import Recipe
 
 

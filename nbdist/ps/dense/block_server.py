@@ -14,7 +14,7 @@ from torch import Tensor
 
 from nbdist import comm, runtime
 from nbdist.ps import server, unit
-from nbdist.ps.block import Block, Operation
+from nbdist.ps.dense.block import BlockOperation, HostedBlock
 from nbdist.ps.optimizers import Recipe
 from nbdist.ps.pinned import enter_serving_stream
 
@@ -22,9 +22,9 @@ Request = Sequence[Any]
 """A block's key, the name of an operation on it, and that operation's arguments."""
 
 
-class Shelf:
+class BlockServer:
     def __init__(self) -> None:
-        self.blocks: dict[str, Block] = {}
+        self.blocks: dict[str, HostedBlock] = {}
         self._stop_metering = comm.meter.memory_source(self._memory, thread_safe=True)
 
     def create(
@@ -40,7 +40,7 @@ class Shelf:
         here, (name, start, device), (value, grad, state) = comm.world(), where, content
         value = value.to(here.local_device(device))
         grad = None if grad is None else grad.to(value.device)
-        block = Block(name, start, value, len(here.trainers), sync, recipe, options, grad)
+        block = HostedBlock(name, start, value, len(here.trainers), sync, recipe, options, grad)
         if state:
             block.unit.state = state
         self.blocks[key] = block
@@ -51,13 +51,13 @@ class Shelf:
 
     def tell(self, requests: Sequence[Request]) -> None:
         """Queue operations whose results are not wanted."""
-        self._submit([(key, Operation(name, tuple(args))) for key, name, *args in requests])
+        self._submit([(key, BlockOperation(name, tuple(args))) for key, name, *args in requests])
 
     def commit(
         self, step: int, groups: Sequence[unit.Options], due: Sequence[tuple[str, int, float]]
     ) -> None:
         """Queue an update for each ``(key, group, gradient's factor)``."""
-        self._submit([(key, Operation("update", (step, f, groups[i]))) for key, i, f in due])
+        self._submit([(key, BlockOperation("update", (step, f, groups[i]))) for key, i, f in due])
 
     def ask(self, requests: Sequence[Request]) -> Future[list[Any]]:
         """The results of these operations, once all are in."""
@@ -75,13 +75,15 @@ class Shelf:
             future.set_result(results)
         self._submit(
             [
-                (key, Operation(name, tuple(args), partial(done, index)))
+                (key, BlockOperation(name, tuple(args), partial(done, index)))
                 for index, (key, name, *args) in enumerate(requests)
             ]
         )
         return future
 
-    def visit(self, keys: Sequence[str], function: Callable[..., Any], args: Sequence[Any]) -> Any:
+    def map_blocks(
+        self, keys: Sequence[str], function: Callable[..., Any], args: Sequence[Any]
+    ) -> Any:
         return function(server.result(self.ask([(key, "content") for key in keys])), *args)
 
     def cancel_joint(self) -> None:
@@ -92,7 +94,7 @@ class Shelf:
         self._stop_metering()
         self.blocks.clear()
 
-    def _submit(self, operations: list[tuple[str, Operation]]) -> None:
+    def _submit(self, operations: list[tuple[str, BlockOperation]]) -> None:
         rank = int(server.caller().removeprefix("trainer"))
         pairs = [(self.blocks[key], operation) for key, operation in operations]
         for block in [block for block, operation in pairs if block.submit(rank, operation)]:

@@ -12,16 +12,16 @@ import torch
 from torch import Tensor
 
 from nbdist import comm
-from nbdist.job.served import rows, staging
-from nbdist.job.served.geo import LocalCopy
-from nbdist.job.served.modules import Modules
-from nbdist.job.served.route import ask
-from nbdist.job.served.servers import Servers
-from nbdist.job.served.tensor import ServedTensor
-from nbdist.job.served.turns import Turns
 from nbdist.plan import Resolved, Served
 from nbdist.ps import optimizers, unit
+from nbdist.ps.dense import rows, staging
+from nbdist.ps.dense.geo import LocalCopy
+from nbdist.ps.dense.servers import Servers
+from nbdist.ps.dense.staleness import StalenessClient
+from nbdist.ps.dense.tensor import ServedTensor
 from nbdist.ps.prediction import mode_of
+from nbdist.ps.remote.placed import PlacedModules
+from nbdist.ps.route import ask
 from nbdist.sharding import coordinator
 from nbdist.sharding.reshard import spec_of
 from nbdist.sharding.state import JobState
@@ -43,10 +43,10 @@ class ServedStore(Store):
         self.served: dict[Slot, ServedTensor] = {}
         self._copies: dict[Slot, LocalCopy] = {}
         self._staged: dict[Slot, tuple[ServedTensor, LocalCopy | None]] = {}
-        self._servers, self._turns, self._modules = (
+        self._servers, self._staleness, self._modules = (
             Servers(job),
-            Turns(job),
-            Modules(self, on_grad, settle_grads),
+            StalenessClient(job),
+            PlacedModules(self, on_grad, settle_grads),
         )
         self._sync = True
         # Counted from the last plan or recovery: after async mode, job.step differs by trainer.
@@ -125,18 +125,18 @@ class ServedStore(Store):
         self._sync, self._options = resolved.plan.ps_mode == "sync", None
         self._steps = 0
         self._servers.keep(self.served.values())
-        self._turns.arrange(resolved, self._servers.workers)
+        self._staleness.arrange(resolved, self._servers.workers)
         self._modules.arrange(resolved)
 
     # Values
 
     def start_forward(self) -> None:
-        if self._turns.start_forward():
+        if self._staleness.start_forward():
             self._unsharded.release_all()
             self._forget(self.served.values())
 
     def read(self, slot: Slot) -> Tensor:
-        self._turns.reading()
+        self._staleness.reading()
         copy, served = self._copies.get(slot), self.served[slot]
         if copy is None or copy.outdated:
             self._servers.prefetch(served)
@@ -156,7 +156,7 @@ class ServedStore(Store):
     def intercept(self, slot: Slot, func: Any, args: Any, kwargs: Any) -> Any:
         if slot in self._copies:
             return NotImplemented
-        self._turns.reading()
+        self._staleness.reading()
         self._unsharded.release(slot)
         return rows.look_up(self.served[slot], func, args, kwargs)
 
@@ -222,13 +222,13 @@ class ServedStore(Store):
             # Whoever learns that this step has returned must find it on the servers.
             with contextlib.suppress(comm.Aborted):
                 self._servers.sync()
-        self._turns.finish()
+        self._staleness.finish()
 
     def settle(self) -> None:
         if not self._sync:
             self._exchange()
         self._forget(self.served.values())
-        self._turns.finish()
+        self._staleness.finish()
         unchecked = [served for served in self.served.values() if served.unchecked]
         for served in unchecked:
             served.unchecked = False
@@ -238,7 +238,7 @@ class ServedStore(Store):
     def recover(self, replaced: frozenset[str]) -> None:
         self._modules.reset()
         self._servers.check_alive(replaced)
-        self._turns.finish()
+        self._staleness.finish()
         self._steps = 0
         self._writes.clear()
         for copy in self._copies.values():
@@ -248,16 +248,16 @@ class ServedStore(Store):
         if self.served:
             self._servers.reset(self.served.values())
 
-    def visit(self, function: Callable[..., Any], *args: Any) -> list[Any]:
+    def map_blocks(self, function: Callable[..., Any], *args: Any) -> list[Any]:
         """Run ``function(blocks, *args)`` on each worker that has blocks, and return the results.
 
         Each block is ``(parameter's name, first row, value, optimizer state)``.
         """
-        if self._copies:  # only trainer0 visits, and a periodic save does not quiesce
+        if self._copies:  # only trainer0 calls this, and a periodic save does not quiesce
             for copy in self._copies.values():
                 copy.hand_in_state()
             self._exchange()
-        return self._servers.visit(self.served.values(), function, args)
+        return self._servers.map_blocks(self.served.values(), function, args)
 
     def staleness(self) -> dict[str, dict[int, int]]:
         """Per parameter, this trainer's async pushes by how many updates each had missed."""
@@ -276,12 +276,12 @@ class ServedStore(Store):
 
     def close(self) -> None:
         self._modules.close()
-        self._turns.close()
+        self._staleness.close()
         self._servers.close()
 
     def before_remote_use(self, slots: Sequence[Slot]) -> None:
         """The module's host is about to use these slots, so it needs this trainer's changes."""
-        self._turns.reading()
+        self._staleness.reading()
         for slot in slots:
             self._unsharded.release(slot)
         self._servers.flush()

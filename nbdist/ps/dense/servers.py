@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from nbdist import comm, ps
-from nbdist.job.served.route import BUCKET_BYTES, Part, Route, ask
-from nbdist.job.served.tensor import ServedTensor
 from nbdist.plan import Served
 from nbdist.ps import unit
+from nbdist.ps.dense.tensor import ServedTensor
+from nbdist.ps.route import BUCKET_BYTES, Part, Route, ask
 from nbdist.sharding import coordinator
 from nbdist.sharding.state import JobState
 from nbdist.sharding.store import Slot
@@ -110,12 +110,12 @@ class Servers:
         for reply in [route.handle.sync() for route in self._routes.values()]:
             reply.result()
 
-    def visit(
+    def map_blocks(
         self, tensors: Iterable[ServedTensor], function: Callable[..., Any], args: Sequence[Any]
     ) -> list[Any]:
         self.flush()
         replies = [
-            route.handle.call("visit", [part.key for part in parts], function, args)
+            route.handle.call("map_blocks", [part.key for part in parts], function, args)
             for route, parts in _by_route(p for served in tensors for p in served.parts).items()
         ]
         return [reply.result() for reply in replies]

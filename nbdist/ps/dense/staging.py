@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from nbdist import comm, ps
-from nbdist.job.served.geo import LocalCopy
-from nbdist.job.served.tensor import ServedTensor
 from nbdist.plan import PlanError
 from nbdist.ps import unit, wire
+from nbdist.ps.dense.geo import LocalCopy
+from nbdist.ps.dense.tensor import ServedTensor
 from nbdist.ps.optimizers import Recipe
 from nbdist.sharding import coordinator
 from nbdist.sharding.store import Content

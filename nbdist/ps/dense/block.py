@@ -26,8 +26,8 @@ JOINT = ("reduce", "update")
 _KEPT_APART = 8
 
 
-class Operation(NamedTuple):
-    """A call of the `Block` method ``name``. ``done`` gets its result, or its exception."""
+class BlockOperation(NamedTuple):
+    """A call of the `HostedBlock` method ``name``. ``done`` gets its result, or its exception."""
 
     name: str
     args: tuple[Any, ...] = ()
@@ -42,7 +42,7 @@ class _Lane:
     cleared: set[int] = field(default_factory=set)
 
 
-class Block:
+class HostedBlock:
     """Only one thread at a time runs a block's operations. No lock is shared between blocks."""
 
     def __init__(
@@ -63,7 +63,7 @@ class Block:
         self.updates = 0
         teams = [range(trainers)] if sync else [[rank] for rank in range(trainers)]
         self._lanes = [_Lane(team, None if grad is None else grad.clone()) for team in teams]
-        self._queues: list[deque[Operation]] = [deque() for _ in range(trainers)]
+        self._queues: list[deque[BlockOperation]] = [deque() for _ in range(trainers)]
         self._stirred: set[int] = set()
         self._lock, self._running = threading.Lock(), False
         self._changing = threading.Lock()  # a sparse tensor can't be read during an in-place op
@@ -74,7 +74,7 @@ class Block:
         self._seen = [0] * trainers
         self._staleness: list[Counter[int]] = [Counter() for _ in range(trainers)]
 
-    def submit(self, rank: int, operation: Operation) -> bool:
+    def submit(self, rank: int, operation: BlockOperation) -> bool:
         """Queue an operation. If this returns True, the caller must see that `run` is called."""
         with self._lock:
             self._queues[rank].append(operation)
@@ -119,7 +119,7 @@ class Block:
                 "optimizer": unit.held_bytes(self.unit.state),
             }
 
-    def _next(self) -> tuple[int, Operation] | None:
+    def _next(self) -> tuple[int, BlockOperation] | None:
         """Changes go before reads, so that an async read sees every step that has returned."""
         read = None
         for rank in list(self._stirred):
@@ -137,7 +137,7 @@ class Block:
     def _is_at_joint(self, rank: int) -> bool:
         return bool(self._queues[rank]) and self._queues[rank][0].name in JOINT
 
-    def _is_heavy(self, operation: Operation) -> bool:
+    def _is_heavy(self, operation: BlockOperation) -> bool:
         return operation.name == "update" or (
             operation.name in ("reduce", "norm")
             and len(self._queues) > 1
@@ -147,7 +147,7 @@ class Block:
     def _lane(self, rank: int) -> _Lane:
         return self._lanes[0 if self.sync else rank]
 
-    def _perform(self, rank: int, batch: list[Operation]) -> None:
+    def _perform(self, rank: int, batch: list[BlockOperation]) -> None:
         """An error that nobody is waiting for is raised by every read until `reset`."""
         name, args, done = batch[0]
         result: Any
@@ -168,7 +168,7 @@ class Block:
         if done is not None:
             done(result)
 
-    def _check_together(self, batch: list[Operation]) -> None:
+    def _check_together(self, batch: list[BlockOperation]) -> None:
         if len({(one.name, one.args[0]) for one in batch}) > 1:
             raise RuntimeError(
                 f"The trainers disagree about whether {self.name} has a gradient to apply. "

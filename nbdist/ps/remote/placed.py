@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from nbdist._torch import autograd
-from nbdist.job.served.route import shelf_key
 from nbdist.plan import Resolved
 from nbdist.ps.remote.caller import Caller, close_orphans
 from nbdist.ps.remote.module import divert, restore
+from nbdist.ps.route import block_server_key
 from nbdist.sharding.store import Slot
 
 if TYPE_CHECKING:
-    from nbdist.job.served.store import ServedStore
+    from nbdist.ps.dense.store import ServedStore
 
 
-class Modules:
+class PlacedModules:
     """The `Owner` of a job's remote modules."""
 
     def __init__(
@@ -26,7 +26,7 @@ class Modules:
     ) -> None:
         self._on_grad, self._settle_grads = on_grad, settle_grads
         self._store, self._job = store, store.job
-        self.shelf = shelf_key(store.job.uid)
+        self.block_server = block_server_key(store.job.uid)
         self._slots = {id(slot.param): slot for slot in store.job.slots}
         self._callers: list[Caller] = []
 
