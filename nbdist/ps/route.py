@@ -1,47 +1,74 @@
-"""A trainer's way to the blocks that one worker holds for a job."""
+"""How a trainer calls the parts of tensors that a worker holds: dense blocks, or a table's shard.
+
+The hosted object has the methods ``tell`` and ``ask``. Each takes a list of requests.
+"""
 
 import time
+from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from nbdist import ps
-from nbdist.plan import Block, Device
+from torch import Tensor
+
+from nbdist.plan import Block
 from nbdist.ps import wire
-from nbdist.ps.dense.block_server import BlockServer
+from nbdist.ps.client import Handle, Reply, Tag
+from nbdist.ps.pinned import Download
 
 BUCKET_BYTES = 8 << 20
 
-
-def block_server_key(job_uid: str) -> str:
-    return f"{job_uid}/blocks"
+Request = tuple[Any, ...]
+"""A part's key, the name of an operation on it, and that operation's arguments."""
 
 
 class Route:
-    """Operations wait here until there are enough for a message, or an answer is needed."""
+    """Requests wait here until they fill a bucket, or an answer is needed.
 
-    def __init__(self, job_uid: str, worker: str) -> None:
-        self.handle = ps.host(Device(worker), block_server_key(job_uid), BlockServer)
-        self._requests: list[tuple[Any, ...]] = []
-        self._bytes = 0
+    A GPU tensor starts for pinned memory at once. Its bucket is sent when the next one is full, so
+    that the GPU has a bucket's work to do while the host waits for the copy and sends it.
+    """
 
-    def tell(self, request: tuple[Any, ...], size: int = 0) -> None:
+    def __init__(self, handle: Handle) -> None:
+        self.handle = handle
+        self._requests: list[Request] = []
+        self._bytes, self._download = 0, Download()
+        self._full: deque[tuple[list[Request], Download]] = deque()
+
+    def tell(self, request: Request, size: int = 0) -> None:
+        """The tensors in ``request``, of ``size`` bytes, must not be changed afterwards."""
+        if size:
+            request = tuple(
+                self._download.copy(one) if isinstance(one, Tensor) and not one.is_sparse else one
+                for one in request
+            )
         self._requests.append(request)
         self._bytes += size
         if self._bytes >= BUCKET_BYTES:
-            self.flush()
+            self.flush(keep=self._download.pending)
 
-    def flush(self) -> None:
-        requests, self._requests, self._bytes = self._requests, [], 0
-        if requests:
+    def flush(self, keep: int = 0) -> None:
+        """Send all buckets but the last ``keep``."""
+        if self._requests:
+            bucket = self._requests, self._download
+            self._requests, self._bytes, self._download = [], 0, Download()
+            self._full.append(bucket)
+        while len(self._full) > keep:
+            requests, download = self._full.popleft()
+            download.wait()
             self.handle.post("tell", requests)
 
-    def ask(self, requests: Sequence[tuple[Any, ...]]) -> ps.Reply:
+    def ask(self, requests: list[Request]) -> Reply:
         self.flush()
-        return self.handle.call("ask", list(requests))
+        return self.handle.call("ask", requests)
+
+    def sync(self) -> Reply:
+        """Answered once the worker has taken all that this trainer told it."""
+        self.flush()
+        return self.handle.sync()
 
 
 class Part(NamedTuple):
-    """One block of a parameter. ``key`` names it on its worker, with the plan's version."""
+    """One block or shard of the tensor ``name``. ``key`` names it on its worker."""
 
     route: Route
     key: str
@@ -54,28 +81,30 @@ class Part(NamedTuple):
         self.record(kind, phase, size, outgoing=True)
 
     def record(self, kind: str, phase: str, size: int, outgoing: bool, wait: float = 0.0) -> None:
-        tag = ps.Tag(kind, phase, self.name)
+        tag = Tag(kind, phase, self.name)
         self.route.handle.record(tag, size, outgoing, wait, self.block.device.device)
 
 
 class Answer(NamedTuple):
-    """One block's share of a reply."""
+    """One part's share of a reply."""
 
     part: Part
-    reply: ps.Reply
+    reply: Reply
     position: int
 
-    def result(self, kind: str = "other", phase: str = "update") -> Any:
+    def result(self, kind: str | None = None, phase: str = "update") -> Any:
+        """Wait for it. Its tensors are metered as ``kind``, if that is given."""
         started = time.perf_counter()
         what = f"{self.part.name} from {self.part.block.device.worker}"
         result = self.reply.result(what)[self.position]
-        self.part.record(kind, phase, wire.nbytes(result), False, time.perf_counter() - started)
+        if kind is not None:
+            self.part.record(kind, phase, wire.nbytes(result), False, time.perf_counter() - started)
         return result
 
 
 def ask(requests: Sequence[tuple[Any, ...]]) -> list[Answer]:
     """Start each ``(part, operation, *args)``, with one message to each worker."""
-    batches: dict[Route, list[tuple[Any, ...]]] = {}
+    batches: dict[Route, list[Request]] = {}
     positions = []
     for part, *call in requests:
         batch = batches.setdefault(part.route, [])

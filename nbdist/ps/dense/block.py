@@ -20,6 +20,7 @@ from nbdist.ps import unit
 from nbdist.ps.optimizers import Recipe
 from nbdist.ps.pinned import upload
 from nbdist.ps.transports.shared import lendable
+from nbdist.sharding.reshard import is_elementwise
 
 JOINT = ("reduce", "update")
 # Up to this many trainers' gradients are kept apart and summed by rank, so runs repeat exactly.
@@ -260,6 +261,15 @@ class HostedBlock:
 
     def state(self, rank: int) -> dict[str, Any]:
         return unit.map_tensors(self._own(rank, "state", self.unit.state), torch.clone)
+
+    def outline(self, rank: int) -> tuple[bool, dict[str, Any]]:
+        """Whether the gradient is sparse, and the state without its element-wise entries' rows."""
+        grad = self._own(rank, "grad", self._lane(rank).grad)
+        state = {
+            key: one.new_empty(0, *one.shape[1:]) if is_elementwise(one, self.value) else one
+            for key, one in self._own(rank, "state", self.unit.state).items()
+        }
+        return grad is not None and grad.is_sparse, unit.map_tensors(state, torch.clone)
 
     def grad(self, rank: int, factor: float) -> Tensor | None:
         grad = self._own(rank, "grad", self._lane(rank).grad)

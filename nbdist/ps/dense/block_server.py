@@ -17,9 +17,11 @@ from nbdist.ps import server, unit
 from nbdist.ps.dense.block import BlockOperation, HostedBlock
 from nbdist.ps.optimizers import Recipe
 from nbdist.ps.pinned import enter_serving_stream
+from nbdist.ps.route import Request
 
-Request = Sequence[Any]
-"""A block's key, the name of an operation on it, and that operation's arguments."""
+
+def block_server_key(job_uid: str) -> str:
+    return f"{job_uid}/blocks"
 
 
 class BlockServer:

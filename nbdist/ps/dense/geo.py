@@ -8,6 +8,7 @@ from torch import Tensor
 from nbdist import comm
 from nbdist.ps import unit
 from nbdist.ps.dense.tensor import ServedTensor
+from nbdist.ps.ledger import Factor
 from nbdist.ps.optimizers import Recipe
 
 
@@ -58,6 +59,10 @@ class LocalCopy:
     def has_grad(self) -> bool:
         return self.grad is not None or self._used
 
+    @property
+    def has_sparse_grad(self) -> bool:
+        return self.grad is not None and self.grad.is_sparse
+
     def add_grad(self, grad: Tensor, sync: bool) -> None:
         self.grad = unit.add(self.grad, grad)
 
@@ -71,9 +76,9 @@ class LocalCopy:
     def write_grad(self, grad: Tensor | None) -> None:
         self.grad, self._used = None if grad is None else grad.clone(), False
 
-    def scale_grad(self, factor: Tensor | float) -> None:
+    def scale_grad(self, factor: Factor) -> None:
         if self.grad is not None:
-            unit.scale(self.grad, float(factor))
+            factor.apply(self.grad)
 
     def step(self, options: unit.Options) -> None:
         if self.grad is not None:

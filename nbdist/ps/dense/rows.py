@@ -9,27 +9,33 @@ from torch import Tensor
 
 from nbdist._torch import autograd
 from nbdist.ps.dense.tensor import ServedTensor
+from nbdist.ps.pinned import upload
 from nbdist.ps.route import ask
 
 _SIGNATURES = {one: inspect.signature(one) for one in (F.embedding, F.embedding_bag)}
 
 
 class _Rows(torch.autograd.Function):
-    """Some rows of a parameter. Their gradient reaches it as a sparse one."""
+    """The rows ``ids`` of a parameter. Their gradient reaches it as a sparse one, coalesced."""
 
     @staticmethod
-    def forward(ctx: Any, param: Tensor, rows: Tensor, ids: Tensor) -> Tensor:
-        ctx.ids, ctx.shape = ids, param.shape
+    def forward(ctx: Any, param: Tensor, rows: Tensor, ids: Tensor, padding: int | None) -> Tensor:
+        ctx.ids, ctx.shape, ctx.padding = ids, param.shape, padding
         return rows.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        grad = grad.coalesce()
-        where, values = ctx.ids[grad.indices()], grad.values()
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        ids = ctx.ids
+        if (at := ctx.padding) is not None:
+            ids, grad = (torch.cat([one[:at], one[at + 1 :]]) for one in (ids, grad))
         whole = torch.sparse_coo_tensor(
-            where, values, ctx.shape, is_coalesced=True, check_invariants=False
+            upload(ids[None], grad.device),
+            grad,
+            ctx.shape,
+            is_coalesced=True,
+            check_invariants=False,
         )
-        return whole, None, None
+        return whole, None, None, None
 
 
 def look_up(served: ServedTensor, func: Any, args: Any, kwargs: Any) -> Any:
@@ -43,18 +49,21 @@ def look_up(served: ServedTensor, func: Any, args: Any, kwargs: Any) -> Any:
         or not given.get("sparse")
         or given.get("max_norm") is not None
         or given.get("scale_grad_by_freq")
+        or given.get("mode") == "max"
         or ids.dtype not in (torch.int32, torch.int64)
         or ids.is_nested
     ):
         return NotImplemented
-    unique, inverse = torch.unique(ids.long(), return_inverse=True)
-    rows = _pull(served, unique.cpu()).to(served.device)
-    with autograd.unintercepted():
-        rows = _Rows.apply(param, rows, unique)
+    unique, inverse = torch.unique(ids.cpu().long(), return_inverse=True)
+    rows = upload(_pull(served, unique), served.device)
     if (padding := given.get("padding_idx")) is not None:
         found = (unique == padding % served.shape[0]).nonzero()
-        given["padding_idx"] = int(found) if len(found) else None
-    return func(**{**given, "input": inverse.to(ids.dtype), "weight": rows})
+        given["padding_idx"] = padding = int(found) if len(found) else None
+    with autograd.unintercepted():
+        rows = _Rows.apply(param, rows, unique, padding)
+    # Every one of these rows is touched, so their dense gradient is the coalesced sparse one.
+    positions = upload(inverse.to(ids.dtype), ids.device)
+    return func(**{**given, "input": positions, "weight": rows, "sparse": False})
 
 
 def _pull(served: ServedTensor, ids: Tensor) -> Tensor:

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from nbdist import comm, ps
-from nbdist.plan import Served
+from nbdist.plan import Device, Served
 from nbdist.ps import unit
+from nbdist.ps.dense.block_server import BlockServer, block_server_key
 from nbdist.ps.dense.tensor import ServedTensor
 from nbdist.ps.route import BUCKET_BYTES, Part, Route, ask
 from nbdist.sharding import coordinator
@@ -38,7 +39,8 @@ class Servers:
         for block in placement.blocks:
             worker = block.device.worker
             if worker not in self._routes:
-                self._routes[worker] = Route(self._job.uid, worker)
+                handle = ps.host(Device(worker), block_server_key(self._job.uid), BlockServer)
+                self._routes[worker] = Route(handle)
             parts.append(Part(self._routes[worker], key, slot.name, block))
         return parts
 
@@ -106,8 +108,7 @@ class Servers:
 
     def sync(self) -> None:
         """Wait until the workers have queued all that this trainer sent."""
-        self.flush()
-        for reply in [route.handle.sync() for route in self._routes.values()]:
+        for reply in [route.sync() for route in self._routes.values()]:
             reply.result()
 
     def map_blocks(
@@ -134,8 +135,7 @@ class Servers:
         # A worker that is dead but not yet replaced is reported when it is next needed.
         for route in self._routes.values():
             with contextlib.suppress(ps.ServerError):
-                route.flush()
-                route.handle.sync().result()
+                route.sync().result()
         everyone.share(b"", "recovering")
         for route in self._routes.values() if first else ():
             with contextlib.suppress(ps.ServerError):

@@ -1,7 +1,7 @@
-"""Send a parameter to its blocks, and fetch it from them, when a plan changes."""
+"""Send parameters to their blocks, and fetch them from there, when a plan changes."""
 
 import pickle
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -12,30 +12,36 @@ from nbdist.ps import unit, wire
 from nbdist.ps.dense.geo import LocalCopy
 from nbdist.ps.dense.tensor import ServedTensor
 from nbdist.ps.optimizers import Recipe
+from nbdist.ps.route import ask
 from nbdist.sharding import coordinator
-from nbdist.sharding.store import Content
+from nbdist.sharding.agreement import attempt
+from nbdist.sharding.reshard import spec_of
+from nbdist.sharding.store import Content, ContentSpec, Move, Slot
 from nbdist.traffic import Label
 
 
-def upload(
-    served: ServedTensor,
-    content: Content | None,
+def create_blocks(
+    moves: Sequence[tuple[Move, ServedTensor]],
     recipe: Recipe | None,
-    options: unit.Options | None,
+    options: Mapping[Slot, unit.Options],
 ) -> None:
-    """*Together.* Have the blocks made from trainer0's ``content``, or refuse on all trainers."""
-    name, failure = served.slot.name, None
-    if content is not None:
+    """*Together.* Have trainer0 make the blocks, one parameter at a time, or refuse on all."""
+    failure = None
+    for move, served in moves:
+        content = move.content()  # collective, so trainer0 takes part even after a failure
+        if move.spec.grad is not None:
+            served.expect_grad()
         try:
-            _create(served, content, recipe, options)
+            if content is not None and failure is None:
+                _create(served, content, recipe, options.get(move.slot))
         except (ps.RemoteError, pickle.PicklingError, TypeError) as error:
-            failure = f"{name} could not be placed with its optimizer. {error}"
-    note = failure, content is not None and content.grad is not None
-    failure, has_grad = coordinator.everyone().share_object(note, f"placing {name}")[0]
-    if failure is not None:
-        raise PlanError(failure)
-    if has_grad:
-        served.expect_grad()
+            failure = f"{move.slot.name} could not be placed with its optimizer. {error}"
+
+    def report() -> None:
+        if failure is not None:
+            raise PlanError(failure)
+
+    attempt("placing parameters on servers", report, PlanError)
 
 
 def _create(
@@ -54,34 +60,66 @@ def _create(
         reply.result(f"placing {served.slot.name}")
 
 
-def download(
-    served: ServedTensor, holder: ServedTensor | LocalCopy, options: unit.Options | None
-) -> Content | None:
-    """*Together.* The whole parameter on trainer0."""
-    first = comm.world().rank == 0
-    if served.mode == "sync":
-        grad = holder.read_grad("move") if first and holder.has_grad else None
-    else:
-        grad = _mean_grad(served, holder.read_grad("move") if holder.has_grad else None)
-    if not first:
-        return None
-    value = served.fetch("pull", kind="parameter", phase="move").to(served.device, copy=True)
-    state = unit.state_on(served.device, served.read_state("move"), options[0] if options else {})
-    return Content(value, grad, state)
+class Leaving:
+    """A parameter that a move takes from its blocks. ``holder`` has this trainer's gradient."""
 
+    def __init__(
+        self, served: ServedTensor, holder: ServedTensor | LocalCopy, options: unit.Options | None
+    ) -> None:
+        self.served, self.holder, self.options = served, holder, options[0] if options else {}
+        self.sparse_mean: Tensor | None = None
+        """Outside sync mode: the mean of the trainers' gradients, if all of them are sparse."""
 
-def _mean_grad(served: ServedTensor, own: Tensor | None) -> Tensor | None:
-    """Outside sync mode, each trainer has a gradient of its own."""
-    group, name = coordinator.everyone(), served.slot.name
-    note = None if own is None else own.cpu() if own.is_sparse else "dense"
-    notes: Sequence[Tensor | str | None] = group.share_object(note, f"moving {name}")
-    if any(isinstance(one, str) for one in notes):
+    def export(self, spec: ContentSpec) -> Content | None:
+        """*Together.* The whole parameter on trainer0."""
+        served, grad = self.served, None
+        if spec.grad == "dense" and served.mode != "sync":
+            grad = self._dense_mean()
+        if comm.world().rank != 0:
+            return None
+        if spec.grad is not None and served.mode == "sync":
+            grad = self.holder.read_grad("move")
+        elif spec.grad == "sparse" and self.sparse_mean is not None:
+            grad = self.sparse_mean.to(served.device)
+        value = served.fetch("pull", kind="parameter", phase="move").to(served.device, copy=True)
+        return Content(
+            value, grad, unit.state_on(served.device, served.read_state("move"), self.options)
+        )
+
+    def _dense_mean(self) -> Tensor:
+        served, group = self.served, coordinator.everyone()
         total = torch.zeros(served.shape, dtype=served.slot.param.dtype, device=served.device)
-        total = total if own is None else total.add_(own)
-        group.all_reduce(total, Label("gradient", "move", ((name, total.nbytes),))).wait()
+        if self.holder.has_grad:
+            total.add_(self.holder.read_grad("move"))
+        label = Label("gradient", "move", ((served.slot.name, total.nbytes),))
+        group.all_reduce(total, label).wait()
         return total.div_(group.size)
-    mean = None
-    for one in notes:
-        if isinstance(one, Tensor):
-            mean = unit.add(mean, one, 1 / group.size)
-    return None if mean is None else mean.to(served.device)
+
+
+def describe(leaving: Sequence[Leaving]) -> list[ContentSpec]:
+    """*Together.* One exchange, which also carries each trainer's own sparse gradients."""
+    answers = iter(ask([(part, "outline") for one in leaving for part in one.served.parts]))
+    notes = []
+    for one in leaving:
+        served, holder = one.served, one.holder
+        sparse, states = zip(*(next(answers).result() for _ in served.parts), strict=True)
+        grad: Tensor | str | None = None
+        if holder.has_grad:
+            is_sparse = holder.has_sparse_grad if isinstance(holder, LocalCopy) else all(sparse)
+            grad = "sparse" if is_sparse else "dense"
+        if grad == "sparse" and served.mode != "sync":
+            grad = holder.read_grad("move").cpu()
+        state = unit.state_on(served.device, served.join(states), one.options)
+        no_rows = torch.empty((0, *served.shape[1:]) if served.shape else (), device=served.device)
+        notes.append((grad, spec_of(no_rows, None, state).state))
+    specs, every = [], coordinator.everyone().share_object(notes, "describing what moves")
+    for one, of_trainers in zip(leaving, zip(*every, strict=True), strict=True):
+        grads = [grad for grad, _ in of_trainers if grad is not None]
+        for grad in grads:
+            if isinstance(grad, Tensor):
+                one.sparse_mean = unit.add(one.sparse_mean, grad, 1 / len(every))
+        dense = any(isinstance(grad, str) and grad == "dense" for grad in grads)
+        specs.append(
+            ContentSpec("dense" if dense else "sparse" if grads else None, of_trainers[0][1])
+        )
+    return specs

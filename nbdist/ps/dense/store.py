@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -19,11 +18,12 @@ from nbdist.ps.dense.geo import LocalCopy
 from nbdist.ps.dense.servers import Servers
 from nbdist.ps.dense.staleness import StalenessClient
 from nbdist.ps.dense.tensor import ServedTensor
+from nbdist.ps.ledger import Factor
+from nbdist.ps.pinned import download, upload
 from nbdist.ps.prediction import mode_of
 from nbdist.ps.remote.placed import PlacedModules
 from nbdist.ps.route import ask
 from nbdist.sharding import coordinator
-from nbdist.sharding.reshard import spec_of
 from nbdist.sharding.state import JobState
 from nbdist.sharding.store import Content, ContentSpec, Move, ParamGroup, Slot, Store
 from nbdist.sharding.unsharded import UnshardedCache
@@ -39,20 +39,18 @@ class ServedStore(Store):
     ) -> None:
         super().__init__()
         self.job, self._unsharded = job, unsharded
-        self._exported: dict[Slot, Content | None] = {}
+        self._leaving: dict[Slot, staging.Leaving] = {}
         self.served: dict[Slot, ServedTensor] = {}
         self._copies: dict[Slot, LocalCopy] = {}
         self._staged: dict[Slot, tuple[ServedTensor, LocalCopy | None]] = {}
-        self._servers, self._staleness, self._modules = (
-            Servers(job),
-            StalenessClient(job),
-            PlacedModules(self, on_grad, settle_grads),
+        self._servers, self._staleness = Servers(job), StalenessClient(job)
+        self._modules = PlacedModules(
+            job, self.served, self._before_remote_use, on_grad, settle_grads
         )
         self._sync = True
         # Counted from the last plan or recovery: after async mode, job.step differs by trainer.
         self._steps = 0
         self._local_steps = 0
-        self._options: dict[Slot, unit.Options] | None = None
         # Async trainers write at different times, so each numbers its writes to tell copies apart.
         self._writes: Counter[tuple[Slot, str]] = Counter()
         self._norms_of_all = coordinator.Service(
@@ -70,37 +68,35 @@ class ServedStore(Store):
         return self.served[slot].mode == mode_of(slot.placement, resolved.plan)
 
     def specs(self, slots: Sequence[Slot]) -> list[ContentSpec]:
-        for slot in slots:
-            served, options = self.served[slot], self._options_of(slot)
-            self._exported[slot] = staging.download(served, self._holder(slot), options)
-        contents = [self._exported[slot] for slot in slots]
-        own = [one and spec_of(one.value, one.grad, one.state) for one in contents]
-        return coordinator.everyone().share_object(own, "describing what moves")[0]
+        options = self._options()
+        self._leaving = {
+            slot: staging.Leaving(self.served[slot], self._holder(slot), options.get(slot))
+            for slot in slots
+        }
+        return staging.describe(list(self._leaving.values()))
 
     def export(self, slot: Slot, spec: ContentSpec) -> Content | None:
-        return self._exported.pop(slot)
+        return self._leaving.pop(slot).export(spec)
 
     def stage(self, moves: Sequence[Move], resolved: Resolved) -> None:
-        for move in moves:
-            self._stage(move, resolved)
-
-    def _stage(self, move: Move, resolved: Resolved) -> None:
-        slot, placement = move.slot, move.placement
-        assert isinstance(placement, Served)
-        content, optimizer = move.content(), self.job.optimizer
-        parts = self._servers.parts(slot, placement)
-        served = ServedTensor(slot, parts, mode_of(placement, resolved.plan))
-        self._staged[slot] = served, None
+        optimizer, options, pairs = self.job.optimizer, self._options(), []
         recipe = optimizers.Recipe.of(optimizer) if optimizer else None
-        staging.upload(served, content, recipe, self._options_of(slot))
-        if served.mode == "geo":
-            self._staged[slot] = served, LocalCopy(served, recipe, self._options_of(slot))
+        for move in moves:
+            assert isinstance(move.placement, Served)
+            parts = self._servers.parts(move.slot, move.placement)
+            served = ServedTensor(move.slot, parts, mode_of(move.placement, resolved.plan))
+            self._staged[move.slot] = served, None
+            pairs.append((move, served))
+        staging.create_blocks(pairs, recipe, options)
+        for move, served in pairs:
+            if served.mode == "geo":
+                self._staged[move.slot] = served, LocalCopy(served, recipe, options.get(move.slot))
 
     def abandon(self) -> None:
         while self._staged:
             self._servers.retire(self._staged.popitem()[1][0])
         self._servers.keep(self.served.values())
-        self._options = None
+        self._leaving = {}
 
     def release(self, slot: Slot) -> None:
         self._copies.pop(slot, None)
@@ -113,7 +109,6 @@ class ServedStore(Store):
             self._copies[slot] = copy
 
     def quiesce(self) -> None:
-        self._options = None
         if comm.world().rank == 0:
             for copy in self._copies.values():
                 copy.hand_in_state()
@@ -122,7 +117,7 @@ class ServedStore(Store):
             coordinator.together(f"a pause of job {self.job.name!r}")
 
     def arrange(self, resolved: Resolved) -> None:
-        self._sync, self._options = resolved.plan.ps_mode == "sync", None
+        self._sync, self._leaving = resolved.plan.ps_mode == "sync", {}
         self._steps = 0
         self._servers.keep(self.served.values())
         self._staleness.arrange(resolved, self._servers.workers)
@@ -146,8 +141,7 @@ class ServedStore(Store):
         self._holder(slot).write(value, self._stamp(slot, "value"))
 
     def read_state(self, slot: Slot) -> dict[str, Any]:
-        self._options = None
-        options = self._options_of(slot) or ({}, {})
+        options = self._options().get(slot, ({}, {}))
         return unit.state_on(slot.param.device, self._holder(slot).read_state("update"), options[0])
 
     def write_state(self, slot: Slot, state: dict[str, Any]) -> None:
@@ -185,7 +179,12 @@ class ServedStore(Store):
         self._holder(slot).write_grad(grad)
 
     def scale_grad(self, slot: Slot, factor: Tensor | float) -> None:
-        self._holder(slot).scale_grad(factor)
+        self.scale_grads([slot], factor)
+
+    def scale_grads(self, slots: Sequence[Slot], factor: Tensor | float) -> None:
+        shared = Factor(factor)
+        for slot in slots:
+            self._holder(slot).scale_grad(shared)
 
     def zero_grad(self, slot: Slot) -> None:
         self.scale_grad(slot, 0.0)
@@ -193,10 +192,12 @@ class ServedStore(Store):
     def grad_norms(self, slots: Sequence[Slot], order: float) -> Tensor:
         """Where a clipping factor also scales replicas, all trainers must find the same one."""
         if self._sync or not self.job.lockstep:
-            return self._norms(slots, order)
-        norms = self._norms_of_all.request(order, what="reading gradient norms")
-        positions = {slot: position for position, slot in enumerate(self.slots)}
-        return norms[[positions[slot] for slot in slots]]
+            norms = torch.tensor(self._norms(slots, order), dtype=torch.float64, device="cpu")
+        else:
+            positions = {slot: position for position, slot in enumerate(self.slots)}
+            norms = self._norms_of_all.request(order, what="reading gradient norms")
+            norms = norms[[positions[slot] for slot in slots]]
+        return upload(norms, slots[0].param.device) if slots else norms
 
     # Steps
 
@@ -279,7 +280,7 @@ class ServedStore(Store):
         self._staleness.close()
         self._servers.close()
 
-    def before_remote_use(self, slots: Sequence[Slot]) -> None:
+    def _before_remote_use(self, slots: Sequence[Slot]) -> None:
         """The module's host is about to use these slots, so it needs this trainer's changes."""
         self._staleness.reading()
         for slot in slots:
@@ -289,14 +290,14 @@ class ServedStore(Store):
     def _holder(self, slot: Slot) -> ServedTensor | LocalCopy:
         return self._copies.get(slot) or self.served[slot]
 
-    def _options_of(self, slot: Slot) -> unit.Options | None:
-        if self._options is None:
-            settings = optimizers.settings(self.job.optimizer) if self.job.optimizer else {}
-            self._options = {}
-            for group in self.job.groups():
-                options = optimizers.hyperparameters(group.options), settings
-                self._options.update(dict.fromkeys(group.slots, options))
-        return self._options.get(slot)
+    def _options(self) -> dict[Slot, unit.Options]:
+        settings = optimizers.settings(self.job.optimizer) if self.job.optimizer else {}
+        options: dict[Slot, unit.Options] = {}
+        for group in self.job.groups():
+            options |= dict.fromkeys(
+                group.slots, (optimizers.hyperparameters(group.options), settings)
+            )
+        return options
 
     def _stamp(self, slot: Slot, what: str) -> tuple[int, int]:
         self._writes[slot, what] += 1
@@ -315,16 +316,18 @@ class ServedStore(Store):
             if served.slot.param.requires_grad:
                 served.forget()
 
-    def _norms(self, slots: Sequence[Slot], order: float) -> Tensor:
+    def _norms(self, slots: Sequence[Slot], order: float) -> list[float]:
         there = [self.served[slot] for slot in slots if slot not in self._copies]
         answers = iter(ask([(part, "norm", order) for served in there for part in served.parts]))
-        norms = {slot: unit.norm(self._copies[slot].grad, order) for slot in self._copies}
+        local = {slot: unit.norm(self._copies[slot].grad, order) for slot in self._copies}
+        on_gpu = {slot: norm for slot, norm in local.items() if isinstance(norm, Tensor)}
+        norms = local | dict(zip(on_gpu, download(*on_gpu.values()), strict=True))
         for served in there:
-            own = [answer.result() for answer in itertools.islice(answers, len(served.parts))]
+            own = [float(next(answers).result()) for _ in served.parts]
             norms[served.slot] = served.norm(own, order)
-        return torch.tensor([norms[slot] for slot in slots], dtype=torch.float64, device="cpu")
+        return [float(norms[slot]) for slot in slots]
 
     def _largest_norms(self, request: coordinator.Request) -> Tensor:
-        own = self._norms(self.slots, request.args[0]).tolist()
+        own = self._norms(self.slots, request.args[0])
         every = coordinator.everyone().share_object(own, "reading gradient norms")
         return torch.tensor(every, dtype=torch.float64, device="cpu").amax(0)

@@ -10,12 +10,16 @@ from torch import Tensor
 from nbdist import comm
 from nbdist.ps import unit
 from nbdist.ps.dense import cutting
+from nbdist.ps.ledger import Factor, GradientLedger
+from nbdist.ps.pinned import download_sparse, upload
 from nbdist.ps.route import Answer, Part, ask
 from nbdist.sharding.store import Slot
 
+_SUM = "the sum of the finished passes"
+
 
 class ServedTensor:
-    """Scaling or clearing the gradient sends nothing: it sets a factor that later calls carry."""
+    """Its ledger has one term at most: the blocks fold each backward pass into a running sum."""
 
     def __init__(self, slot: Slot, parts: Sequence[Part], mode: str) -> None:
         self.slot, self.parts, self.mode = slot, parts, mode
@@ -25,13 +29,16 @@ class ServedTensor:
         """The pull that is under way."""
         self.unchecked = False
         """Whether an update may have failed since the last answer."""
-        self._factor: Tensor | float | None = None
+        self._ledger: GradientLedger[str] = GradientLedger()
         self._unsent: Tensor | None = None
         self._pushed = False
         self._kept: Tensor | None = None
 
     def cut(self, entry: Any) -> Iterator[tuple[Part, Any]]:
         return zip(self.parts, cutting.cut(entry, self.shape, self.blocks), strict=True)
+
+    def join(self, entries: Sequence[Any]) -> Any:
+        return cutting.join(entries, self.shape, self.blocks)
 
     def fetch(self, operation: str, *args: Any, kind: str, phase: str) -> Any:
         """Ask every block, and join the answers."""
@@ -50,7 +57,7 @@ class ServedTensor:
             self.coming = ask([(part, "pull") for part in self.parts])
         if self.coming is not None:
             answers, self.coming = self.coming, None
-            self._kept = self._join(answers, "parameter", phase).to(self.device)
+            self._kept = upload(self._join(answers, "parameter", phase), self.device)
             self.unchecked = False
         assert self._kept is not None
         return self._kept
@@ -75,11 +82,11 @@ class ServedTensor:
 
     @property
     def has_grad(self) -> bool:
-        return self._factor is not None or self._unsent is not None or self._pushed
+        return bool(self._ledger.terms) or self._unsent is not None or self._pushed
 
     def expect_grad(self) -> None:
         """The blocks were made with a gradient."""
-        self._factor = 1.0
+        self._ledger.reset(_SUM)
 
     def add_grad(self, grad: Tensor, sync: bool) -> None:
         self._unsent = unit.add(self._unsent, grad)
@@ -90,44 +97,42 @@ class ServedTensor:
         grad, self._unsent = self._unsent, None
         if grad is not None:
             self._pushed = True
-            for part, piece in self.cut(grad.coalesce() if grad.is_sparse else grad):
-                part.tell("push", piece, self._factor is None, kind="gradient", phase="backward")
+            for part, piece in self.cut(download_sparse(grad) if grad.is_sparse else grad):
+                part.tell("push", piece, not self._ledger.terms, kind="gradient", phase="backward")
 
     def pushed_there(self) -> None:
         """The module that runs beside the block has pushed a gradient for this trainer."""
         self._pushed = True
 
     def finish_grad(self, step: int) -> None:
-        factor = None if self._factor is None else float(self._factor)
+        factor = self._weight()
         for part in self.parts:
             part.route.tell((part.key, "reduce", step, factor))
-        self._factor, self._pushed = 1.0, False
+        self._ledger.reset(_SUM)
+        self._pushed = False
 
     def read_grad(self, phase: str) -> Tensor:
-        grad = self.fetch("grad", float(self._factor or 0), kind="gradient", phase=phase)
+        grad = self.fetch("grad", (self._weight() or 0.0), kind="gradient", phase=phase)
         if grad is None:
             return torch.zeros(self.shape, dtype=self.slot.param.dtype, device=self.device)
-        return grad.to(self.device, copy=True)
+        return upload(grad, self.device, copy=True)
 
     def write_grad(self, grad: Tensor | None) -> None:
         self._rescale_pushed(None)
-        self._factor, self._unsent, self._pushed = None if grad is None else 1.0, None, False
+        self._ledger.reset()
+        self._unsent, self._pushed = None, False
         if grad is not None:
+            self._ledger.reset(_SUM)
             self._write("grad", grad, None, "gradient")
 
-    def scale_grad(self, factor: Tensor | float) -> None:
-        if isinstance(factor, Tensor):
-            factor = factor.detach().to(
-                torch.float64, copy=True
-            )  # read later, to not wait on a GPU
-        if self._factor is not None:
-            self._factor = 0.0 if type(factor) is float and not factor else self._factor * factor
+    def scale_grad(self, factor: Factor) -> None:
+        self._ledger.scale(factor)
         if self._unsent is not None:
-            unit.scale(self._unsent, float(factor))
+            factor.apply(self._unsent)
         self._rescale_pushed(factor)
 
     def norm(self, of_blocks: Sequence[float], order: float) -> float:
-        if not (factor := abs(float(self._factor or 0))):
+        if not (factor := abs(self._weight() or 0.0)):
             return 0.0
         if len(of_blocks) == 1:
             return of_blocks[0] * factor
@@ -138,9 +143,9 @@ class ServedTensor:
 
     def commit(self) -> float | None:
         """The factor for this step's update, or None if there is no gradient to apply."""
-        if self._factor is None:
+        if (factor := self._weight()) is None:
             return None
-        factor, self._factor = float(self._factor), 1.0
+        self._ledger.reset(_SUM)
         if self._kept is not None:
             # It may be the server's own memory: a graph that saved it must not be used any more.
             torch.autograd.graph.increment_version(self._kept)
@@ -149,10 +154,14 @@ class ServedTensor:
         return factor
 
     def reset(self) -> None:
-        self._factor, self._unsent, self._pushed, self.unchecked = None, None, False, False
+        self._ledger.reset()
+        self._unsent, self._pushed, self.unchecked = None, False, False
         self.coming = self._kept = None
 
-    def _rescale_pushed(self, factor: Tensor | float | None) -> None:
+    def _weight(self) -> float | None:
+        return next(iter(self._ledger.weights()), None)
+
+    def _rescale_pushed(self, factor: Factor | None) -> None:
         for part in self.parts if self._pushed else ():
             part.tell("rescale", None if factor is None else float(factor))
 
@@ -165,4 +174,4 @@ class ServedTensor:
         self.unchecked = True
 
     def _join(self, answers: Sequence[Answer], kind: str, phase: str) -> Any:
-        return cutting.join([one.result(kind, phase) for one in answers], self.shape, self.blocks)
+        return self.join([one.result(kind, phase) for one in answers])

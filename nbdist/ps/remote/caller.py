@@ -83,7 +83,7 @@ class Caller:
         sources = [key or t.detach().clone() for key, t in zip(keys, tensors, strict=True)]
         handle = ps.host(
             self.device, f"module/{uuid.uuid4().hex}", ModuleReplica, self.device.device, skeleton,
-            sources, numbers, owner.block_server if owner else None, holds=f"the module {self.name}",
+            sources, numbers, owner and owner.block_server, holds=f"the module {self.name}",
         )  # fmt: skip
         handle.record(ps.Tag("other", "move", self.name), wire.nbytes(sources), outgoing=True)
         mirror = Mirror(self.module, all_tensors=True, parameters=owner is None)

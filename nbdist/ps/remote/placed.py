@@ -1,33 +1,38 @@
 """Submodules that a plan runs on another worker, beside the blocks of their parameters."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from torch import Tensor
 
 from nbdist._torch import autograd
 from nbdist.plan import Resolved
+from nbdist.ps.dense.block_server import block_server_key
+from nbdist.ps.dense.tensor import ServedTensor
 from nbdist.ps.remote.caller import Caller, close_orphans
 from nbdist.ps.remote.module import divert, restore
-from nbdist.ps.route import block_server_key
+from nbdist.sharding.state import JobState
 from nbdist.sharding.store import Slot
-
-if TYPE_CHECKING:
-    from nbdist.ps.dense.store import ServedStore
 
 
 class PlacedModules:
-    """The `Owner` of a job's remote modules."""
+    """The `Owner` of a job's remote modules.
+
+    ``before_use`` sends a module's host this trainer's changes to the slots that it will read.
+    """
 
     def __init__(
-        self, store: ServedStore, on_grad: Callable[[Slot], None], settle_grads: Callable[[], None]
+        self,
+        job: JobState,
+        served: Mapping[Slot, ServedTensor],
+        before_use: Callable[[Sequence[Slot]], None],
+        on_grad: Callable[[Slot], None],
+        settle_grads: Callable[[], None],
     ) -> None:
+        self._job, self._served, self._before_use = job, served, before_use
         self._on_grad, self._settle_grads = on_grad, settle_grads
-        self._store, self._job = store, store.job
-        self.block_server = block_server_key(store.job.uid)
-        self._slots = {id(slot.param): slot for slot in store.job.slots}
+        self.block_server = block_server_key(job.uid)
+        self._slots = {id(slot.param): slot for slot in job.slots}
         self._callers: list[Caller] = []
 
     def arrange(self, resolved: Resolved) -> None:
@@ -49,19 +54,19 @@ class PlacedModules:
 
     def key(self, param: Tensor) -> str | None:
         slots = self._held([param])
-        return self._store.served[slots[0]].parts[0].key if slots else None
+        return self._served[slots[0]].parts[0].key if slots else None
 
     def prepare(self, params: Sequence[Tensor]) -> Any:
         self._job.check_open()
         if autograd.in_backward():
             self._settle_grads()  # before the host pushes
-        self._store.before_remote_use(self._held(params))
+        self._before_use(self._held(params))
         return self._job.step, self._job.version
 
     def pushed(self, params: Sequence[Tensor]) -> None:
         for slot in self._held(params):
             self._on_grad(slot)
-            self._store.served[slot].pushed_there()
+            self._served[slot].pushed_there()
 
     def _held(self, params: Sequence[Tensor]) -> list[Slot]:
         slots = (self._slots.get(id(param)) for param in params)

@@ -1,13 +1,15 @@
 """A shard on a server, or on a trainer that serves it, and the metered link to it."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from nbdist import comm, ps
-from nbdist.plan import Device
+from nbdist import comm
+from nbdist.plan import Block
+from nbdist.ps.client import host
+from nbdist.ps.errors import RemoteError
+from nbdist.ps.route import Part, Request, Route, ask
 from nbdist.ps.tables.shard import Reply, TableShard
 from nbdist.ps.tables.spec import Spec, TableFullError
 
@@ -24,6 +26,11 @@ class HostedShard(TableShard):
         self._device = device
         self.close = comm.meter.memory_source(self._memory, thread_safe=True)
 
+    def ask(self, requests: Sequence[Request]) -> list[Reply]:
+        return [self.handle(method, tensors, options) for _, method, tensors, options in requests]
+
+    tell = ask
+
     def _memory(self) -> dict[tuple[str, str], int]:
         return {(self._device, kind): size for kind, size in self.rows.memory().items()}
 
@@ -31,26 +38,23 @@ class HostedShard(TableShard):
 class HostedLink:
     """Ids and scores are metered as "other", rows as "parameter" and slots as "optimizer"."""
 
-    def __init__(self, device: Device, key: str, spec: Spec, tensor: str) -> None:
+    def __init__(self, block: Block, key: str, spec: Spec, tensor: str) -> None:
+        device = block.device
         self.name, self.worker = str(device), device.worker
-        self._tensor = tensor
-        holds = f"rows of {tensor}"
-        self._handle = ps.host(device, key, HostedShard, spec, device.device, holds=holds)
+        handle = host(device, key, HostedShard, spec, device.device, holds=f"rows of {tensor}")
+        self._part = Part(Route(handle), key, tensor, block)
         self._open = True
         self.unanswered = False
         """Whether anything was posted since the last `sync`."""
 
     def call(self, method: str, *tensors: Tensor, **options: Any) -> Callable[[], Reply]:
         self._leaving(method, tensors, options)
-        what = f"{method} of {self._tensor} on {self.worker}"
-        if method in ("lookup", "peek"):
-            rows = ps.Tag("parameter", "forward", self._tensor)
-            reply = self._handle.call("handle", method, tensors, options, received=rows)
-            return partial(_result, reply, what)
-        pending = self._handle.call("handle", method, tensors, options)
+        [answer] = ask([(self._part, method, tensors, options)])
 
         def wait() -> Reply:
-            returned, info = _result(pending, what)
+            if method in ("lookup", "peek"):
+                return _result(answer.result, "parameter", "forward")
+            returned, info = _result(answer.result)
             self._meter(method, returned, info if method == "dump" else (), outgoing=False)
             return returned, info
 
@@ -59,14 +63,15 @@ class HostedLink:
     def post(self, method: str, *tensors: Tensor, **options: Any) -> None:
         self._leaving(method, tensors, options)
         self.unanswered = True
-        self._handle.post("handle", method, tensors, options)
+        self._part.route.tell((self._part.key, method, tensors, options))
+        self._part.route.flush()
 
     def sync(self) -> Callable[[], None]:
         """A function that waits until what was posted has run."""
-        reply = self._handle.sync()
+        reply = self._part.route.sync()
 
         def wait() -> None:
-            _result(reply, f"updating {self._tensor} on {self.worker}")
+            _result(reply.result, f"updating {self._part.name} on {self.worker}")
             self.unanswered = False
 
         return wait
@@ -74,13 +79,13 @@ class HostedLink:
     def close(self) -> None:
         if self._open:
             self._open = False
-            self._handle.close()
+            self._part.route.handle.close()
 
     def _leaving(self, method: str, tensors: Sequence[Tensor], options: dict[str, Any]) -> None:
         if not self._open:
             raise RuntimeError(
-                f"The rows of {self._tensor} were freed when its job was closed or replaced. Use "
-                "the model that was distributed last."
+                f"The rows of {self._part.name} were freed when its job was closed or replaced. "
+                "Use the model that was distributed last."
             )
         self._meter(method, tensors, options.get("names", ()), outgoing=True)
 
@@ -94,15 +99,13 @@ class HostedLink:
                 kind = "gradient"
             else:
                 kind = "optimizer" if names and names[index] != "rows" else "parameter"
-            if tensor.nbytes:
-                tag = ps.Tag(kind, _PHASES.get(method, "move"), self._tensor)
-                self._handle.record(tag, tensor.nbytes, outgoing=outgoing)
+            self._part.record(kind, _PHASES.get(method, "move"), tensor.nbytes, outgoing)
 
 
-def _result(reply: ps.Reply, what: str) -> Any:
+def _result(wait: Callable[..., Any], *args: str) -> Any:
     try:
-        return reply.result(what)
-    except ps.RemoteError as error:
+        return wait(*args)
+    except RemoteError as error:
         if error.cause_type == TableFullError.__name__:
             raise TableFullError(str(error).partition("\n")[0]) from None
         raise

@@ -1,12 +1,13 @@
 """One trainer's account of a table's gradient, whose rows are staged on the shards."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from nbdist.ps.ledger import Factor, GradientLedger
 from nbdist.ps.tables.gradient import RowGradient, joined, summed
 from nbdist.ps.tables.rules import Rule
 from nbdist.ps.tables.shard import Stream
@@ -22,13 +23,12 @@ class _Term:
     name: tuple[int, int]
     own: RowGradient | None
     """This trainer's part, as on a replica before DDP averages it."""
-    factor: float = 1.0
     whole: bool = False
     sent: bool = True
 
 
-class Pending:
-    """The gradient is a weighted sum of terms, which trainers in one stream list alike.
+class TableGradient:
+    """Stages each backward pass as a term of a ledger, which trainers in one stream keep alike.
 
     ``sharers`` is the number of trainers whose gradients the stream averages.
     """
@@ -39,7 +39,7 @@ class Pending:
         """Whether ``.grad`` is a tensor, if only an empty one."""
         self.unsent: list[RowGradient] = []
         """From backward passes that have not been finished."""
-        self._terms: list[_Term] = []
+        self._ledger: GradientLedger[_Term] = GradientLedger()
         self._flushed: RowGradient | None = None
         self._folded = False
         self._passes = self._writes = self._commits = 0
@@ -51,9 +51,10 @@ class Pending:
 
     def flush(self) -> None:
         """Stage this pass. Once all sharers have returned from this, the shards have all of it."""
-        if len(self._terms) >= _MOST_TERMS:  # Nobody clears this gradient.
+        if len(self._ledger.terms) >= _MOST_TERMS:  # Nobody clears this gradient.
             self.unsent.insert(0, self.own())
-            self._terms, self._folded = [], True
+            self._ledger.reset()
+            self._folded = True
         if not self.unsent:
             return
         parts = self.unsent if self._flushed is None else [self._flushed, *self.unsent]
@@ -64,23 +65,25 @@ class Pending:
     def finish(self, used: bool) -> None:
         """End the pass, on all sharers."""
         if used or self._folded:
-            self._terms.append(_Term((self._passes, 0), self._flushed))
+            self._ledger.append(_Term((self._passes, 0), self._flushed))
             self.exists = True
         self._flushed, self._folded = None, False
         self._passes, self._writes = self._passes + 1, 0
-        self._oldest = self._terms[0].name[0] if self._terms else self._passes
+        self._oldest = self._ledger.terms[0].name[0] if self._ledger.terms else self._passes
 
     def clear(self, *, exists: bool) -> None:
-        self._terms, self.unsent, self.exists = [], [], exists
+        self._ledger.reset()
+        self.unsent, self.exists = [], exists
 
-    def scale(self, factor: float) -> None:
-        self.unsent = [part.scaled(factor) for part in self.unsent]
-        for term in self._terms:
-            term.factor *= factor
+    def scale(self, factor: Factor) -> None:
+        self.unsent = [part.scaled(float(factor)) for part in self.unsent]
+        self._ledger.scale(factor)
 
     def own(self) -> RowGradient:
         """This trainer's part of the finished passes. The gradient is the mean of these."""
-        parts = [term.own.scaled(term.factor) for term in self._terms if term.own is not None]
+        parts = [
+            term.own.scaled(weight) for term, weight in self._weighted() if term.own is not None
+        ]
         spec = self.table.spec
         nothing = RowGradient.empty(spec.dim, spec.dtype, torch.device("cpu"))
         return summed([nothing, *(part._replace(values=part.values.cpu()) for part in parts)])
@@ -88,11 +91,11 @@ class Pending:
     def replace(self, gradient: RowGradient) -> None:
         """Set the whole gradient, on all sharers alike. It is staged by the next `deliver`."""
         self._writes += 1
-        self._terms = [_Term((self._passes, self._writes), gradient, whole=True, sent=False)]
+        self._ledger.reset(_Term((self._passes, self._writes), gradient, whole=True, sent=False))
         self.exists = True
 
     def deliver(self) -> None:
-        for term in self._terms:
+        for term in self._ledger.terms:
             if not term.sent and term.own is not None:
                 self._push(term.own, term.name, -1)
                 term.sent = True
@@ -122,8 +125,11 @@ class Pending:
         self.deliver()
         return [tensors for tensors, _ in self.table.ask_all(method, **self._named())]
 
+    def _weighted(self) -> Iterable[tuple[_Term, float]]:
+        return zip(self._ledger.terms, self._ledger.weights(), strict=True)
+
     def _named(self) -> dict[str, object]:
-        terms = tuple((t.name, t.factor / (1 if t.whole else self._sharers)) for t in self._terms)
+        terms = tuple((t.name, w / (1 if t.whole else self._sharers)) for t, w in self._weighted())
         return {"stream": self._stream, "terms": terms}
 
     def _push(self, gradient: RowGradient, name: tuple[int, int], source: int) -> None:

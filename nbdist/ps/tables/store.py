@@ -14,11 +14,13 @@ from torch.optim import Optimizer
 
 from nbdist import comm
 from nbdist.plan import Resolved, Served
+from nbdist.ps.ledger import Factor
+from nbdist.ps.pinned import upload
 from nbdist.ps.tables import DynamicEmbedding
 from nbdist.ps.tables.anchor import Local, register
 from nbdist.ps.tables.gradient import RowGradient, summed
 from nbdist.ps.tables.hosted import HostedLink
-from nbdist.ps.tables.pending import Pending
+from nbdist.ps.tables.pending import TableGradient
 from nbdist.ps.tables.rules import Rule
 from nbdist.ps.tables.table import Table
 from nbdist.sharding import coordinator
@@ -26,7 +28,7 @@ from nbdist.sharding.agreement import attempt
 from nbdist.sharding.state import JobState
 from nbdist.sharding.store import Content, ContentSpec, Move, ParamGroup, Slot, Store
 
-Carried = list[RowGradient | None]
+Carried = Sequence[RowGradient | None]
 """Each trainer's part of a gradient that has to outlive a move or a change of mode."""
 
 
@@ -38,7 +40,7 @@ class SharedBinding:
     slot: Slot
     table: Table
     links: list[HostedLink]
-    pending: Pending
+    pending: TableGradient
     on_grad: Callable[[Slot], None]
 
     def add(self, gradient: RowGradient) -> None:
@@ -89,10 +91,11 @@ class TableStore(Store):
     def quiesce(self) -> None:
         if self._held:
             coordinator.together(f"pausing the tables of job {self.job.name!r}")
-        for slot, shared in self._held.items():
-            shared.table.catch_up()
-            shared.sync()
-            self._carry(slot, shared.pending.own() if shared.pending.exists else None)
+            for shared in self._held.values():
+                shared.table.catch_up()
+                shared.sync()
+            pending = {slot: shared.pending for slot, shared in self._held.items()}
+            self._carry({slot: one.own() if one.exists else None for slot, one in pending.items()})
 
     def specs(self, slots: Sequence[Slot]) -> list[ContentSpec]:
         return [ContentSpec() for _ in slots]
@@ -101,39 +104,42 @@ class TableStore(Store):
         return Content(self.read(slot)) if self._rank == 0 else None
 
     def stage(self, moves: Sequence[Move], resolved: Resolved) -> None:
-        for move in moves:
-            self._stage(move)
-
-    def _stage(self, move: Move) -> None:
-        slot, placement = move.slot, move.placement
-        assert isinstance(placement, Served)
-        binding = _module(slot)._bound()
-        saved = move.source.saved_table(slot)
-        old = binding.table if saved is None else saved
-        first = (binding.table.spec, old.progress(), uuid.uuid4().hex)
-        spec, progress, key = _everyone(first, slot)[0]
-        links: list[HostedLink] = []
-        table = Table(spec, (), self._rank)
-        self._staged[slot] = SharedBinding(
-            self.job, slot, table, links, self._new_pending(table), self._on_grad
-        )
+        bindings = {move.slot: _module(move.slot)._bound() for move in moves}
+        saved = {move.slot: move.source.saved_table(move.slot) for move in moves}
+        old = {slot: saved[slot] or binding.table for slot, binding in bindings.items()}
+        own = [(bindings[slot].table.spec, old[slot].progress(), uuid.uuid4().hex) for slot in old]
+        agreed = list(zip(moves, _everyone(own)[0], strict=True))
 
         def copy() -> None:
-            for index, block in enumerate(placement.blocks):
-                links.append(HostedLink(block.device, f"{key}/{index}", spec, slot.name))
-            table.links = tuple(links)
-            if not isinstance(binding, Local):
-                table.receive(key, progress, old.chunks(self._rank, self._trainers))
-            elif self._rank == 0:
-                table.receive(key, progress, old.chunks())
+            for (slot, placement, *_), (spec, progress, key) in agreed:
+                assert isinstance(placement, Served)
+                table = Table(spec, (), self._rank)
+                pending = self._new_pending(table)
+                shared = SharedBinding(self.job, slot, table, [], pending, self._on_grad)
+                self._staged[slot] = shared
+                for index, block in enumerate(placement.blocks):
+                    shared.links.append(HostedLink(block, f"{key}/{index}", spec, slot.name))
+                table.links = tuple(shared.links)
+                if not isinstance(bindings[slot], Local):
+                    table.receive(key, progress, old[slot].chunks(self._rank, self._trainers))
+                elif self._rank == 0:
+                    table.receive(key, progress, old[slot].chunks())
 
-        what = f"moving {slot.name}"
+        def install() -> None:
+            for move, (_, progress, key) in agreed if self._rank == 0 else ():
+                self._staged[move.slot].table.install(key, progress)
+
+        what = f"moving {', '.join(slot.name for slot in old)}"
         attempt(what, copy)
-        attempt(what, lambda: table.install(key, progress) if self._rank == 0 else None)
-        if saved is not None:
-            self._carried.pop(slot, None)
-        elif isinstance(binding, Local):
-            self._carry(slot, binding.total())
+        attempt(what, install)
+        local = {}
+        for slot, binding in bindings.items():
+            if saved[slot] is not None:
+                self._carried.pop(slot, None)
+            elif isinstance(binding, Local):
+                local[slot] = binding.total()
+        if local:
+            self._carry(local)
 
     def abandon(self) -> None:
         while self._staged:
@@ -172,17 +178,18 @@ class TableStore(Store):
         if (gradient := self._mean(self._carried.pop(slot))) is not None:
             local.add(gradient._replace(values=gradient.values.to(slot.param.device)))
 
-    def _carry(self, slot: Slot, own: RowGradient | None) -> None:
-        self._carried[slot] = _everyone(own and own._replace(values=own.values.cpu()), slot)
+    def _carry(self, own: dict[Slot, RowGradient | None]) -> None:
+        on_host = [one and one._replace(values=one.values.cpu()) for one in own.values()]
+        self._carried.update(zip(own, zip(*_everyone(on_host), strict=True), strict=True))
 
     def _mean(self, carried: Carried) -> RowGradient | None:
         parts = [part for part in carried if part is not None]
         return summed(parts).scaled(1 / self._trainers) if parts else None
 
-    def _new_pending(self, table: Table) -> Pending:
+    def _new_pending(self, table: Table) -> TableGradient:
         if self._mode == "sync":
-            return Pending(table, (self._generation, -1), self._trainers)
-        return Pending(table, (self._generation, self._rank), 1)
+            return TableGradient(table, (self._generation, -1), self._trainers)
+        return TableGradient(table, (self._generation, self._rank), 1)
 
     def _restart(self, shared: SharedBinding, unsent: Sequence[RowGradient]) -> None:
         """Begin a new account of the gradient, with what `quiesce` found in the old."""
@@ -225,7 +232,7 @@ class TableStore(Store):
         return slot in self._held and self._held[slot].pending.exists
 
     def read_grad(self, slot: Slot) -> Tensor:
-        return self._held[slot].pending.read().values.to(slot.param.device)
+        return upload(self._held[slot].pending.read().values, slot.param.device)
 
     def write_grad(self, slot: Slot, grad: Tensor | None) -> None:
         shared = self._held[slot]
@@ -242,13 +249,14 @@ class TableStore(Store):
         shared.pending.deliver()
 
     def scale_grad(self, slot: Slot, factor: Tensor | float) -> None:
-        self._held[slot].pending.scale(float(factor))
+        self._held[slot].pending.scale(Factor(factor))
 
     def zero_grad(self, slot: Slot) -> None:
         self._held[slot].pending.clear(exists=True)
 
     def grad_norms(self, slots: Sequence[Slot], order: float) -> Tensor:
-        return torch.stack([self._held[slot].pending.norm(order) for slot in slots])
+        norms = torch.stack([self._held[slot].pending.norm(order) for slot in slots])
+        return upload(norms, slots[0].param.device)
 
     # Steps
 
@@ -273,13 +281,14 @@ class TableStore(Store):
             if lost := sorted(replaced & {link.worker for link in shared.links}):
                 raise RuntimeError(f"{', '.join(lost)} held rows of {slot.name}, which are lost.")
         self._carried.clear()
-        for slot, shared in self._held.items():
-            shared.sync()
-            ticks, generations = zip(
-                *_everyone((shared.table.tick, self._generation), slot), strict=True
-            )
-            shared.table.tick, self._generation = max(ticks), max(generations) + 1
-            self._restart(shared, [])
+        if self._held:
+            self.settle()
+            own = self._generation, *(shared.table.tick for shared in self._held.values())
+            generation, *ticks = map(max, zip(*_everyone(own), strict=True))
+            self._generation = generation + 1
+            for shared, tick in zip(self._held.values(), ticks, strict=True):
+                shared.table.tick = tick
+                self._restart(shared, [])
 
     def close(self) -> None:
         self.abandon()
@@ -291,5 +300,5 @@ def _module(slot: Slot) -> DynamicEmbedding:
     return cast(DynamicEmbedding, slot.module)
 
 
-def _everyone(mine: Any, slot: Slot) -> list[Any]:
-    return coordinator.everyone().share_object(mine, f"agreeing on {slot.name}")
+def _everyone(mine: Any) -> list[Any]:
+    return coordinator.everyone().share_object(mine, "agreeing on the tables")
