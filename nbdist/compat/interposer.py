@@ -12,9 +12,9 @@ import torch.distributed as dist
 
 from nbdist._torch import comm as private
 from nbdist.comm import meter, pending
+from nbdist.comm.checker import OPEN
 from nbdist.compat import attribution, user_groups
 from nbdist.compat.calls import READERS, Call
-from nbdist.compat.checker import OPEN
 from nbdist.compat.user_groups import UserGroup
 from nbdist.runtime import waits
 from nbdist.runtime.deadlock import Wait

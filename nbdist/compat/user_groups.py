@@ -14,10 +14,9 @@ from typing import Any
 import torch.distributed as dist
 
 from nbdist._torch import comm as private
-from nbdist.comm import groups, pending
+from nbdist.comm import checker, groups, pending
+from nbdist.comm.gloo_drain import drain, sever
 from nbdist.comm.nccl import nccl_backends
-from nbdist.compat import checker
-from nbdist.compat.gloo_drain import drain, sever
 from nbdist.runtime.deadlock import Wait
 from nbdist.runtime.interrupts import Aborted, shield
 from nbdist.runtime.membership import poll, world

@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
+from nbdist.comm.checker import CLOSED, DRAINED, OPEN, CollectiveChecker
 from nbdist.comm.pending import Launched
-from nbdist.compat.checker import CLOSED, DRAINED, OPEN, CollectiveChecker
 
 _DRAIN_SECONDS = 10
 _UNUSED_TAG = 0x6E626469
