@@ -1,7 +1,7 @@
 """The private parts of `torch.distributed` that metering and recovery rest on."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from functools import wraps
 from types import FrameType
@@ -103,6 +103,11 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def is_autograd_engine(frame: FrameType) -> bool:
+    """Whether ``frame`` is the last Python frame before the C++ of a backward pass."""
+    return frame.f_code.co_name == "_engine_run_backward"
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """Run ``callback`` at the end of the running backward pass, before those queued later."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
@@ -160,8 +165,8 @@ def backends(group: dist.ProcessGroup) -> dict[str, Any]:
     return {device.type: group._get_backend(device) for device in group._device_types}
 
 
-def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
-    for backend in backends(group).values():
+def set_timeout(backends: Iterable[Any], timeout: timedelta) -> None:
+    for backend in backends:
         backend._set_default_timeout(timeout)
 
 
@@ -175,7 +180,7 @@ def build_group(
         if kind not in made:
             own = dist.PrefixStore(kind, store)
             if kind == "nccl":
-                made[kind] = nccl_backend(own, rank, size)
+                made[kind] = nccl_backend(own, rank, size, timeout)
             else:
                 made[kind] = dist.ProcessGroupGloo(own, rank, size, timeout)
         group._register_backend(torch.device(device), _backend_type(kind), made[kind])
@@ -198,21 +203,26 @@ def patch_backend_access(substitute: Callable[[Any], Any]) -> list[Undo]:
     return [patch(dist.ProcessGroup, name, forward) for name in names]
 
 
-def nccl_backend(store: dist.Store, rank: int, size: int) -> Any:
+def nccl_backend(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
     options = dist.ProcessGroupNCCL.Options()
-    options._timeout = FOREVER
+    options._timeout = timeout
     return dist.ProcessGroupNCCL(store, rank, size, options)
 
 
-def abort_nccl(nccl_backends: Sequence[Any]) -> None:
-    """Abort communicators in one NCCL group call: one at a time, they may wait for each other."""
-    if nccl_backends:
-        nccl_backends[0]._group_start()
-        try:
-            for backend in nccl_backends:
-                backend.abort()
-        finally:
-            nccl_backends[0]._group_end()
+def send_and_receive(backend: Any, ends: Sequence[tuple[int, bool, Tensor]], tag: int) -> Any:
+    """Launch (peer, sending, tensor) together. Returns NCCL's one work, or a list of gloo's."""
+
+    def launch() -> list[Any]:
+        return [(backend.send if out else backend.recv)([t], peer, tag) for peer, out, t in ends]
+
+    if backend.name() != "nccl":
+        return launch()
+    backend._start_coalescing()
+    try:
+        launch()
+    finally:  # or this thread's later calls would join the batch, and never start
+        work = backend._end_coalescing()
+    return work
 
 
 def all_gather_flat(backend: Any, whole: Tensor, piece: Tensor) -> Any:
@@ -285,6 +295,16 @@ def renew_reducer(ddp: Any) -> None:
             ddp._register_builtin_comm_hook(builtin)
 
 
+def is_ddp_setup(frame: FrameType) -> bool:
+    """Whether ``frame`` is DDP's own, which sends and checks the module's state."""
+    paths = ("torch/nn/parallel/distributed.py", "torch/distributed/utils.py")
+    return frame.f_code.co_filename.endswith(paths)
+
+
+def is_c10d_function(frame: FrameType) -> bool:
+    return frame.f_code.co_filename == c10d.__file__
+
+
 def inner_schedulers(scheduler: Any) -> list[Any]:
     return list(getattr(scheduler, "_schedulers", ()))
 
@@ -292,8 +312,22 @@ def inner_schedulers(scheduler: Any) -> list[Any]:
 # FSDP2 and DTensor
 
 
+def fsdp_traffic(frame: FrameType) -> str | None:
+    """The kind of traffic, if ``frame`` is that of FSDP2's all-gather or reduction."""
+    kinds = {"foreach_all_gather": "parameter", "foreach_reduce": "gradient"}
+    return kinds.get(frame.f_code.co_name) if "fsdp" in frame.f_code.co_filename else None
+
+
+def dtensor_traffic(frame: FrameType) -> str | None:
+    """The kind of traffic, if ``frame`` is DTensor's."""
+    if "torch/distributed/tensor/" not in frame.f_code.co_filename:
+        return None
+    at_module_edge = frame.f_code.co_name in ("_prepare_input_fn", "_prepare_output_fn")
+    return "activation" if at_module_edge else "other"
+
+
 def fsdp_pieces(frame: FrameType) -> list[tuple[str, int]]:
-    """In a frame of ``foreach_all_gather`` or ``foreach_reduce``: each shard's name and length."""
+    """In a frame that `fsdp_traffic` knows: each shard's name and length."""
     return [
         (one._param_fqn or one._module_info.param_name, one.padded_sharded_param_size.numel())
         for one in frame.f_locals["fsdp_params"]

@@ -27,6 +27,7 @@ from nbdist.cluster.shipping import Holdings, Shipper
 from nbdist.cluster.status import Status, collect
 from nbdist.plan import PlanError
 from nbdist.rpc.serializer import Packer
+from nbdist.runtime import environment
 from nbdist.worker import introspection, requests
 from nbdist.worker.names import holdings
 from nbdist.worker.streams import read_log
@@ -63,6 +64,7 @@ class Cluster(JobRequests):
         listen: str | None = None,
         launcher: Launcher | None = None,
     ) -> None:
+        environment.check()
         if namespace is None:
             namespace = ipython().user_ns if ipython() else vars(sys.modules["__main__"])
         if hosts is not None:

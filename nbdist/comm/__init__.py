@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from nbdist.comm import meter as meter
-    from nbdist.comm.channel import Work as Work
+    from nbdist.comm.backend import Work as Work
     from nbdist.comm.groups import Group as Group
+    from nbdist.comm.groups import exchanges as exchanges
     from nbdist.comm.groups import group as group
-    from nbdist.comm.nccl import protect as protect
+    from nbdist.comm.nccl_abort import protect as protect
     from nbdist.compat.lifecycle import begin_cell as begin_cell
-    from nbdist.compat.lifecycle import on_recovery as on_recovery
     from nbdist.compat.lifecycle import recover as recover
     from nbdist.compat.lifecycle import start as start
     from nbdist.compat.lifecycle import stop as stop
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from nbdist.runtime.interrupts import aborted as aborted
     from nbdist.runtime.interrupts import check_aborted as check_aborted
     from nbdist.runtime.interrupts import on_abort as on_abort
+    from nbdist.runtime.interrupts import on_recovery as on_recovery
     from nbdist.runtime.interrupts import shield as shield
     from nbdist.runtime.membership import World as World
     from nbdist.runtime.membership import started as started
@@ -36,15 +37,16 @@ if TYPE_CHECKING:
     from nbdist.traffic import Label as Label
 
 _PUBLIC = {
-    "comm.channel": ("Work",),
+    "comm.backend": ("Work",),
     "runtime.deadlock": ("WaitState", "diagnose"),
-    "comm.groups": ("Group", "group"),
+    "comm.groups": ("Group", "exchanges", "group"),
     "runtime.interrupts": (
-        "Aborted", "Mismatch", "abort", "aborted", "check_aborted", "on_abort", "shield",
+        "Aborted", "Mismatch", "abort", "aborted", "check_aborted", "on_abort",
+        "on_recovery", "shield",
     ),
-    "compat.lifecycle": ("begin_cell", "on_recovery", "recover", "start", "stop"),
+    "compat.lifecycle": ("begin_cell", "recover", "start", "stop"),
     "runtime.membership": ("World", "started", "world"),
-    "comm.nccl": ("protect",),
+    "comm.nccl_abort": ("protect",),
     "runtime.waits": ("wait_state", "waiting"),
     "traffic": ("Label",),
 }  # fmt: skip

@@ -10,54 +10,72 @@ import os
 import queue
 import select
 import socket
-import struct
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 
 from nbdist.comm import meter
-from nbdist.comm.wire import Listener
-from nbdist.runtime.deadlock import Wait
-from nbdist.runtime.interrupts import ABORT_FD, Aborted, Mismatch, check_aborted
+from nbdist.comm.wire import ChannelSockets
+from nbdist.rpc.framing import TAG_BYTES, IncomingFrame, OutgoingFrame
+from nbdist.runtime import state
+from nbdist.runtime.interrupts import Aborted, Mismatch, abort_descriptor, check_aborted
 from nbdist.runtime.membership import world
-from nbdist.runtime.waits import blocked_on
+from nbdist.runtime.waits import Describe, blocked_on
 
 # Sends and receives by member. An empty bytearray takes a message of any length.
 Round = tuple[Sequence[tuple[int, Any]], Sequence[tuple[int, Any]]]
 
-# Every message starts with its length and a description of the call, which both ends must share.
-_HEADER = struct.Struct("<Q56s")
 # A message of this size fits in the sockets' buffers, so it needs no thread to receive it.
 _BUFFERED_BYTES = 48 * 1024
 # Waking from sleep takes longer than many waits for a peer that has a core of its own.
 _SPIN_SECONDS = 0.001
 
 
-class Work(Protocol):
-    """An operation in progress. Leave its tensors alone until `wait` has returned."""
-
-    def wait(self) -> None:
-        """Block until it is complete; on NCCL, make the current stream wait instead."""
-
-    def done(self) -> bool:
-        """Whether it is complete, so that `wait` holds up neither the host nor the GPU."""
+class _Channels(dict[str, "Channel"]):
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.sockets: ChannelSockets | None = None
 
 
-class Finished:
-    """The `Work` of an operation that had nothing to wait for."""
+def named(stream: str, members: Sequence[str]) -> "Channel":
+    """This epoch's channel for ``stream``."""
+    known = state(_Channels)
+    if (found := known.get(stream)) is None:
+        with known.lock:
+            check_aborted("A collective")
+            assert known.sockets is not None
+            found = known.setdefault(stream, Channel(known.sockets, stream, members))
+    return found
 
-    def wait(self) -> None:
-        pass
 
-    def done(self) -> bool:
-        return True
+def begin_epoch() -> None:
+    """Close every channel, and listen anew. If there are any, call this only while aborted."""
+    known = _close_all()
+    known.sockets = known.sockets or ChannelSockets(world())
+    known.sockets.begin_epoch()
 
 
-class Operation:
+def stop() -> None:
+    known = _close_all()
+    if known.sockets is not None:
+        known.sockets.close()
+    known.sockets = None
+
+
+def _close_all() -> _Channels:
+    known = state(_Channels)
+    with known.lock:
+        while known:
+            known.popitem()[1].close()
+    return known
+
+
+class ChannelWork:
     """The `Work` of a `Channel`."""
 
     def __init__(
@@ -65,14 +83,13 @@ class Operation:
         channel: "Channel",
         signature: str,
         rounds: Iterator[Round],
-        describe: Callable[[], Sequence[Wait]],
+        describe: Describe,
         entry: meter.Entry | None = None,
-        then: Callable[[], object] | None = None,
     ) -> None:
         self.channel, self.signature, self.rounds = channel, signature, rounds
-        self.describe, self.entry, self.then = describe, entry, then
-        self.sends: list[list[Any]] = []  # member, buffers left
-        self.recvs: list[list[Any]] = []  # member, buffers left, header if unchecked, body
+        self.describe, self.entry = describe, entry
+        self.sends: list[tuple[int, OutgoingFrame]] = []
+        self.recvs: list[tuple[int, IncomingFrame]] = []
         self.ended = False
         self.error: BaseException | None = None
         self.running = threading.Lock()
@@ -87,9 +104,6 @@ class Operation:
                 meter.waited(self.entry, time.perf_counter() - began)
         if self.error is not None:
             raise self.error
-        if self.then is not None:
-            then, self.then = self.then, None
-            then()
 
     def done(self) -> bool:
         if not self.ended:
@@ -100,11 +114,11 @@ class Operation:
 class Channel:
     """The connections of one group in one epoch. After an error, every operation fails."""
 
-    def __init__(self, listener: Listener, stream: str, members: Sequence[str]) -> None:
-        self._listener, self._stream, self._members = listener, stream, members
+    def __init__(self, sockets: ChannelSockets, stream: str, members: Sequence[str]) -> None:
+        self._sockets, self._stream, self._members = sockets, stream, members
         self._out: dict[int, socket.socket] = {}
         self._in: dict[int, socket.socket] = {}
-        self._pending: deque[Operation] = deque()
+        self._pending: deque[ChannelWork] = deque()
         self._driver = threading.Lock()
         self._kicks: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
@@ -113,7 +127,7 @@ class Channel:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         self._spin = _SPIN_SECONDS if len(world().trainers) <= (cores or 1) else 0
 
-    def submit(self, operation: Operation, last_bytes: int | None) -> Operation:
+    def submit(self, operation: ChannelWork, last_bytes: int | None) -> ChannelWork:
         """Start ``operation``. ``last_bytes`` is what it receives, if it has a single round."""
         self._pending.append(operation)
         small = last_bytes is not None and last_bytes <= _BUFFERED_BYTES
@@ -122,12 +136,12 @@ class Channel:
             self._kick()
         return operation
 
-    def run(self, operation: Operation) -> None:
+    def run(self, operation: ChannelWork) -> None:
         """Start ``operation`` and wait for it."""
         self._pending.append(operation)
         operation.wait()
 
-    def complete(self, operation: Operation) -> None:
+    def complete(self, operation: ChannelWork) -> None:
         while not operation.ended and not self._drive(operation, _BLOCK):
             self._kick()
             if operation.running.acquire(timeout=0.25):
@@ -171,7 +185,7 @@ class Channel:
                 while self._pending and self._failure is None:
                     self._drive(None, _BLOCK, patience=0.25)
 
-    def _drive(self, until: Operation | None, mode: int, patience: float = 0) -> bool:
+    def _drive(self, until: ChannelWork | None, mode: int, patience: float = 0) -> bool:
         """Move the pending operations along, unless another thread does. Errors go to them."""
         if not self._driver.acquire(timeout=patience):
             return False
@@ -208,90 +222,73 @@ class Channel:
             self._end(self._pending.popleft(), error)
 
     @staticmethod
-    def _end(operation: Operation, error: BaseException | None) -> None:
+    def _end(operation: ChannelWork, error: BaseException | None) -> None:
         operation.rounds = _NO_ROUNDS
         operation.sends, operation.recvs = [], []
         operation.error, operation.ended = error, True
         operation.running.release()
 
-    def _advance(self, operation: Operation, receive: bool) -> bool:
+    def _advance(self, operation: ChannelWork, receive: bool) -> bool:
         """Do what can be done without blocking; True once ``operation`` is complete."""
         while True:
             if not operation.sends and not operation.recvs:
                 upcoming = next(operation.rounds, None)
                 if upcoming is None:
                     return True
-                signature = operation.signature.encode()
-                for member, body in upcoming[0]:
-                    operation.sends.append([member, [_HEADER.pack(len(body), signature), body]])
-                for member, body in upcoming[1]:
-                    header = bytearray(_HEADER.size)
-                    operation.recvs.append([member, [header, body], header, body])
+                # Each frame's tag describes the call, which both ends must share.
+                tag = operation.signature.encode()[:TAG_BYTES].ljust(TAG_BYTES, b"\0")
+                operation.sends = [(i, OutgoingFrame(tag, body)) for i, body in upcoming[0]]
+                operation.recvs = [
+                    (i, IncomingFrame(partial(self._check, i, tag, body), body))
+                    for i, body in upcoming[1]
+                ]
             if operation.sends:
-                operation.sends = [send for send in operation.sends if not self._send(send)]
+                operation.sends = [send for send in operation.sends if not self._send(*send)]
             if operation.recvs and receive:
-                signature_text = operation.signature
-                operation.recvs = [r for r in operation.recvs if not self._recv(r, signature_text)]
+                operation.recvs = [recv for recv in operation.recvs if not self._recv(*recv)]
             if operation.sends or operation.recvs:
                 return False
 
-    def _send(self, send: list[Any]) -> bool:
-        member, buffers = send
+    def _send(self, member: int, frame: OutgoingFrame) -> bool:
         if member not in self._out:
-            self._out[member] = self._listener.connect(self._stream, self._members[member])
+            self._out[member] = self._sockets.connect(self._stream, self._members[member])
         try:
-            _consume(buffers, os.writev(self._out[member].fileno(), buffers))
-        except BlockingIOError:
-            return False
+            return frame.write(self._out[member])
         except OSError:
             raise self._lost(member) from None
-        return not buffers
 
-    def _recv(self, recv: list[Any], signature: str) -> bool:
-        member, buffers, header, body = recv
+    def _recv(self, member: int, frame: IncomingFrame) -> bool:
         if member not in self._in:
-            connection = self._listener.take(self._stream, self._members[member])
+            connection = self._sockets.take(self._stream, self._members[member])
             if connection is None:
                 return False
             self._in[member] = connection
         try:
-            count = os.readv(self._in[member].fileno(), buffers)
-        except BlockingIOError:
-            return False
+            return frame.read(self._in[member])
         except OSError:
-            count = 0
-        if not count:
-            raise self._lost(member)
-        _consume(buffers, count)
-        if header is None or len(buffers) == 2:
-            return not buffers
-        recv[2] = None
-        length, theirs = _HEADER.unpack(header)
-        any_length = isinstance(body, bytearray)
-        if theirs.rstrip(b"\0") != signature.encode()[:56]:
-            called = theirs.rstrip(b"\0").decode(errors="replace")
-            raise Mismatch(f"{self._members[member]} called {called}, and this worker {signature}.")
-        if any_length and length:
-            body += bytes(length)
-            buffers.append(body)
-            return self._recv(recv, signature)
-        if length != len(body):
-            raise Mismatch(
-                f"In {signature}, {self._members[member]} sent {length} bytes where this worker "
-                f"expected {len(body)}."
-            )
-        return not buffers
+            raise self._lost(member) from None
+
+    def _check(self, member: int, tag: bytes, body: Any, their_tag: bytes, length: int) -> None:
+        if their_tag == tag and (length == len(body) or isinstance(body, bytearray)):
+            return
+        ours, theirs = (one.rstrip(b"\0").decode(errors="replace") for one in (tag, their_tag))
+        if theirs != ours:
+            raise Mismatch(f"{self._members[member]} called {theirs}, and this worker {ours}.")
+        raise Mismatch(
+            f"In {ours}, {self._members[member]} sent {length} bytes where this worker "
+            f"expected {len(body)}."
+        )
 
     def _lost(self, member: int) -> Aborted:
         return Aborted(f"The connection to {self._members[member]} was lost.")
 
-    def _sleep(self, operation: Operation, spin: float) -> None:
+    def _sleep(self, operation: ChannelWork, spin: float) -> None:
         """Return when there may be something to do."""
         poller, unconnected = select.poll(), None
-        poller.register(ABORT_FD, select.POLLIN)
+        poller.register(abort_descriptor(), select.POLLIN)
         for member, _ in operation.sends:
             poller.register(self._out[member], select.POLLOUT)
-        for member, *_ in operation.recvs:
+        for member, _ in operation.recvs:
             if member in self._in:
                 poller.register(self._in[member], select.POLLIN)
             else:
@@ -299,7 +296,7 @@ class Channel:
         if unconnected is not None:
             if not poller.poll(0):
                 alone = len(operation.sends) + len(operation.recvs) == 1
-                self._listener.await_arrival(self._stream, unconnected, 0.05 if alone else 0.005)
+                self._sockets.await_arrival(self._stream, unconnected, 0.05 if alone else 0.005)
             return
         deadline = time.perf_counter() + spin
         while time.perf_counter() < deadline:
@@ -311,11 +308,3 @@ class Channel:
 
 _SEND, _TRY, _BLOCK = range(3)
 _NO_ROUNDS: Iterator[Round] = iter(())
-
-
-def _consume(buffers: list[Any], count: int) -> None:
-    """Drop the first ``count`` bytes of ``buffers``."""
-    while buffers and count >= len(buffers[0]):
-        count -= len(buffers.pop(0))
-    if count:
-        buffers[0] = memoryview(buffers[0])[count:]

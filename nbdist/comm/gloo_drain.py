@@ -26,9 +26,10 @@ def drain(flying: Sequence[Launched], checker: CollectiveChecker, patience: floa
     began = time.monotonic()
     for one in flying:
         if one.matched():
-            one.watch().wait(max(0, began + _DRAIN_SECONDS - time.monotonic()))
+            one.ends_within(timedelta(seconds=max(0.01, began + _DRAIN_SECONDS - time.monotonic())))
     # A call that only some members have launched moves its first messages, and then stalls.
-    partial = len(checker.states()) > 2 and not all(one.is_over() for one in flying)
+    unsure = len(checker.states()) > 2 or 0 in checker.states()  # 0: on another host
+    partial = unsure and not all(one.is_over() for one in flying)
     if partial:
         _await_stillness()
     checker.set_state(DRAINED)
@@ -49,7 +50,9 @@ def sever(backend: Any, peers: Sequence[int], flying: Sequence[Launched]) -> Non
         with contextlib.suppress(RuntimeError):
             nothing = torch.empty(1, device="cpu")
             backend.recv([nothing], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
-    if not all(one.transfer or one.watch().wait(_DRAIN_SECONDS) for one in flying):
+    if not all(
+        one.transfer or one.ends_within(timedelta(seconds=_DRAIN_SECONDS)) for one in flying
+    ):
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(backend))  # freeing it would hang
 
 

@@ -1,49 +1,59 @@
 """nbdist's own groups. `torch.distributed` doesn't know them, so a user's code can't disturb them.
 
-GPU tensors go through NCCL where every trainer has a GPU of its own. Everything else goes through
-a `Channel`, by way of host memory.
+GPU tensors go through NCCL where every trainer has a GPU of its own. Other tensors go by way of
+host memory: through the channel on one host, and through gloo between hosts. Servers are in no
+process group, so their groups use the channel, as do all control messages.
 """
 
 import pickle
-import threading
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nbdist.comm import meter, rounds
-from nbdist.comm.channel import Channel, Finished, Operation, Round, Work
-from nbdist.comm.nccl import Communicator
-from nbdist.comm.wire import Listener
+from nbdist.comm import c10d, channel, meter, rounds
+from nbdist.comm.backend import Backend, GroupCall, Work, Works
+from nbdist.comm.channel import ChannelWork
+from nbdist.comm.channel_backend import ChannelBackend
+from nbdist.runtime import state
 from nbdist.runtime.deadlock import Wait
-from nbdist.runtime.interrupts import check_aborted
 from nbdist.runtime.membership import world
 from nbdist.runtime.waits import count_call
 from nbdist.traffic import Label
+from nbdist.traffic.links import BYTE_MODELS
 
-_FINISHED = Finished()
-_groups: dict[tuple[Any, ...], "Group"] = {}
-_lock = threading.RLock()
-_listener: Listener | None = None
+# A copy that a backend works on, and the tensor to which its result goes.
+Copies = list[tuple[Tensor, Tensor | None]]
+
+
+class _Groups(dict[tuple[Any, ...], "Group"]):
+    exchanges = 0
 
 
 def group(members: Sequence[int | str], channel: str = "default", served: bool = False) -> "Group":
     """The group of these trainer ranks or worker names, which must include this worker.
 
-    Groups that differ in ``channel`` are independent. Pass ``served`` if a member takes part from
-    a background thread: such a group never uses NCCL, and waiting in it is never a deadlock.
+    Groups that differ in ``channel`` have independent shares. Trainers must launch the tensor
+    operations of all groups in one order, as NCCL demands. Pass ``served`` if a member takes part
+    from a background thread: such a group uses the channel, and waiting in it is never a deadlock.
     """
-    key = (tuple(members), channel, served)
-    if key not in _groups:
+    known, key = state(_Groups), (tuple(members), channel, served)
+    if key not in known:
         names = tuple(f"trainer{one}" if isinstance(one, int) else one for one in members)
-        with _lock:
-            if (names, channel, served) not in _groups:
-                _groups[names, channel, served] = Group(names, channel, served)
-            _groups[key] = _groups[names, channel, served]
-    return _groups[key]
+        known[key] = known.setdefault((names, channel, served), Group(names, channel, served))
+    return known[key]
+
+
+def exchanges() -> int:
+    """How many blocking exchanges with other workers (`Group.share`) this worker has made."""
+    return state(_Groups).exchanges
+
+
+def forget() -> None:
+    state(_Groups).clear()
 
 
 class Group:
@@ -59,87 +69,74 @@ class Group:
         if here.name not in members or len(set(members)) < len(members):
             raise ValueError(f"A group must hold {here.name}, and nobody twice: got {members}.")
         self.members, self.size, self.rank = members, len(members), members.index(here.name)
-        self._served = served
+        self._name, self._served = channel, served
         self._stream = f"{channel}:{','.join(members)}"
-        self._control_stream = f"control/{self._stream}"
-        self._channels: dict[str, Channel] = {}
-        self._communicator: Communicator | None = None
+        self._channel_backend = ChannelBackend(self._stream, members, self.rank, served)
 
     def __repr__(self) -> str:
         return f"Group({self._stream})"
 
+    def backend_name(self, device: torch.device) -> str:
+        """What carries this group's tensors on ``device``: "nccl", "gloo" or "channel"."""
+        return self._kinds[device.type == "cuda"]
+
     def connect(self) -> None:
         """Wait for all members. It is never needed: connections open on first use."""
         self.share(b"", "connecting")
-
-    def blocks(self, tensor: Tensor) -> bool:
-        """Whether a collective on ``tensor`` waits for the others to start, as on NCCL at first."""
-        connected = self._communicator is not None and self._communicator.connected
-        return self.size > 1 and self._uses_nccl(tensor) and not connected
 
     def all_reduce(self, tensor: Tensor, label: Label | None, op: str = "sum") -> Work:
         """Replace ``tensor`` with the members' sum, max or min."""
         if op not in rounds.REDUCTIONS:
             raise ValueError(f"op is {op!r}; it must be 'sum', 'max' or 'min'.")
         if self.size == 1:
-            return _FINISHED
-        signature = f"all_reduce({op}) of {tensor.numel()} {_name(tensor.dtype)}"
-        entry = self._entry("all_reduce", label, tensor)
-        if self._uses_nccl(tensor):
-            return self._met().all_reduce(tensor, op, self._call(signature), entry)
-        data, then = _on_host(tensor, read=True, written=True)
-        plan = rounds.all_reduce(self.rank, self.size, data, rounds.REDUCTIONS[op], self._scratch)
-        return self._submit(signature, plan, entry, then, data.nbytes if self.size == 2 else None)
+            return Works()
+        backend, copies = self._backend(tensor), Copies()
+        call = self._call("all_reduce", f"({op})", tensor, label)
+        flat = _flat(tensor, backend, copies, written=True)
+        return _copied(backend.allreduce(call, flat, op), copies)
 
     def broadcast(self, tensor: Tensor, root: int, label: Label | None) -> Work:
         """Replace ``tensor`` with that of the member at position ``root``."""
         if not 0 <= root < self.size:
             raise ValueError(f"root is {root}, but the group has {self.size} members.")
         if self.size == 1:
-            return _FINISHED
-        signature = f"broadcast from {root} of {tensor.numel()} {_name(tensor.dtype)}"
-        entry = self._entry("broadcast", label, tensor, root)
-        if self._uses_nccl(tensor):
-            return self._met().broadcast(tensor, root, self._call(signature), entry)
-        data, then = _on_host(tensor, read=self.rank == root, written=self.rank != root)
-        plan = rounds.broadcast(self.rank, self.size, data, root)
-        return self._submit(signature, plan, entry, then, data.nbytes if self.size < 4 else None)
+            return Works()
+        backend, copies = self._backend(tensor), Copies()
+        call = self._call("broadcast", f" from {root}", tensor, label, root)
+        flat = _flat(tensor, backend, copies, read=self.rank == root, written=self.rank != root)
+        return _copied(backend.broadcast(call, flat, root), copies)
 
     def all_gather(
         self, out: Tensor, own: Tensor, sizes: Sequence[int], label: Label | None
     ) -> Work:
         """Fill ``out`` with each member's ``own``, of ``sizes`` elements, one after another."""
-        signature = self._piecewise("all_gather", out, own, sizes)
+        split = self._check_pieces("all_gather", out, own, sizes := tuple(sizes))
         if self.size == 1:
             out.data.copy_(own.data.reshape(out.shape))
-            return _FINISHED
-        entry = self._entry("all_gather", label, out)
-        if self._uses_nccl(out):
-            return self._met().all_gather(out, own, sizes, self._call(signature), entry)
-        whole, then = _on_host(out, read=False, written=True)
-        plan = rounds.all_gather(self.rank, whole, _on_host(own)[0], tuple(sizes))
-        return self._submit(signature, plan, entry, then, self._pair_bytes(out, own))
+            return Works()
+        backend, copies = self._backend(out), Copies()
+        call = self._call("all_gather", split, out, label)
+        whole = _flat(out, backend, copies, read=False, written=True)
+        return _copied(backend.allgather(call, whole, _flat(own, backend, copies), sizes), copies)
 
     def reduce_scatter(
         self, own: Tensor, whole: Tensor, sizes: Sequence[int], label: Label | None
     ) -> Work:
         """Fill ``own`` with this member's piece of the sum of ``whole``, which is left as it is."""
-        signature = self._piecewise("reduce_scatter", whole, own, sizes)
+        split = self._check_pieces("reduce_scatter", whole, own, sizes := tuple(sizes))
         if self.size == 1:
             own.data.copy_(whole.data.reshape(own.shape))
-            return _FINISHED
-        entry = self._entry("reduce_scatter", label, whole)
-        if self._uses_nccl(whole):
-            return self._met().reduce_scatter(own, whole, sizes, self._call(signature), entry)
-        piece, then = _on_host(own, read=False, written=True)
-        source = _on_host(whole)[0]
-        plan = rounds.reduce_scatter(self.rank, piece, source, tuple(sizes), self._scratch)
-        return self._submit(signature, plan, entry, then, whole.nbytes if self.size == 2 else None)
+            return Works()
+        backend, copies = self._backend(whole), Copies()
+        call = self._call("reduce_scatter", split, whole, label)
+        piece = _flat(own, backend, copies, read=False, written=True)
+        source = _flat(whole, backend, copies)
+        return _copied(backend.reduce_scatter(call, piece, source, sizes), copies)
 
     def exchange(
         self, sends: Mapping[int, Tensor], recvs: Mapping[int, Tensor], label: Label | None
     ) -> Work:
-        """Send to and receive from the members at these positions; no others take part.
+        """Send to and receive from the members at these positions, in one batch. No others call.
 
         The meter records what this member receives. Under NCCL, the two ends of a transfer must
         both be on a GPU or both on the CPU.
@@ -150,29 +147,29 @@ class Group:
         if self.rank in sends or self.rank in recvs:
             own = recvs.pop(self.rank)
             own.data.copy_(sends.pop(self.rank).data.reshape(own.shape))
-        works: list[Work] = []
-        for nccl in (True, False):
-            out = {i: t for i, t in sends.items() if self._uses_nccl(t) == nccl}
-            into = {i: t for i, t in recvs.items() if self._uses_nccl(t) == nccl}
+        works = Works()
+        for kind in sorted(set(self._kinds)):
+            out = {i: t for i, t in sends.items() if self._kinds[t.is_cuda] == kind}
+            into = {i: t for i, t in recvs.items() if self._kinds[t.is_cuda] == kind}
             if out or into:
-                works.append(self._transfer(out, into, label, nccl))
-        return works[0] if len(works) == 1 else _All(works)
+                works.append(self._transfer(kind, out, into, label))
+        return works
 
     def share(self, data: bytes, what: str) -> list[bytes]:
         """Return every member's ``data``. It blocks, and overtakes the tensor operations."""
         if self.size == 1:
             return [data]
-        result: list[bytes] = []
-        channel, number = self._channel(self._control_stream), count_call(self._control_stream)
+        state(_Groups).exchanges += 1
+        stream, result = f"control/{self._stream}", list[bytes]()
+        control, number = channel.named(stream, self.members), count_call(stream)
 
         def describe() -> list[Wait]:
             # A share pairs with any other share, so only a missing call can hold it up.
             peers = (name for name in self.members if name != self._world.name)
-            stream, served = self._control_stream, self._served
-            return [Wait(what, (peer,), stream, number, served=served) for peer in peers]
+            return [Wait(what, (peer,), stream, number, served=self._served) for peer in peers]
 
         plan = rounds.share(self.rank, self.size, data, result)
-        channel.run(Operation(channel, "share", plan, describe))
+        control.run(ChannelWork(control, "share", plan, describe))
         return result
 
     def share_object(self, value: Any, what: str) -> list[Any]:
@@ -180,47 +177,55 @@ class Group:
         data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
         return [pickle.loads(one) for one in self.share(data, what)]
 
-    def disconnect(self) -> None:
-        channels, self._channels = self._channels, {}
-        for channel in channels.values():
-            channel.close()
-        self._communicator = None
+    @cached_property
+    def _kinds(self) -> tuple[str, str]:
+        """The backends of CPU and of GPU tensors."""
+        if self._served or not set(self.members) <= set(self._world.trainers):
+            return "channel", "channel"
+        return self._world.backend(on_gpu=False), self._world.backend(on_gpu=True)
+
+    def _backend(self, tensor: Tensor) -> Backend:
+        if (kind := self._kinds[tensor.is_cuda]) == "channel":
+            return self._channel_backend
+        return c10d.backend(kind, self.members)
+
+    def _call(
+        self, op: str, how: str, tensor: Tensor, label: Label | None, root: int = 0
+    ) -> GroupCall:
+        entry = None
+        if label is not None:
+            model = BYTE_MODELS[self._kinds[tensor.is_cuda]]
+            entry = meter.entry(
+                meter.MeteredCollective(
+                    op, self.members, self.rank, tensor.device, label, root, model
+                )
+            )
+        signature = f"{op}{how} of {tensor.numel()} {str(tensor.dtype)[6:]}"
+        return GroupCall(signature, self._name, entry)
 
     def _transfer(
-        self, sends: dict[int, Tensor], recvs: dict[int, Tensor], label: Label | None, nccl: bool
+        self, kind: str, sends: dict[int, Tensor], recvs: dict[int, Tensor], label: Label | None
     ) -> Work:
-        stream, me = f"{'gpu/' * nccl}{self._stream}", self.rank
-        ends = [("a send", i, f"{stream}/{me}>{i}") for i in sends]
-        ends += [("a receive", i, f"{stream}/{i}>{me}") for i in recvs]
-        communicator = self._met({*sends, *recvs}) if nccl else None
-        numbers = [count_call(pair) for _, _, pair in ends]
-
-        def describe() -> list[Wait]:
-            return [
-                Wait(what, (self.members[i],), pair, number, served=self._served)
-                for (what, i, pair), number in zip(ends, numbers, strict=True)
-            ]
-
-        entry = None
+        backend: Backend = self._channel_backend
+        if kind != "channel":
+            backend = c10d.backend(kind, self._world.trainers)
+        entry, copies = None, Copies()
         if label is not None and recvs:
             device = next(iter(recvs.values())).device
             received = tuple((i, tensor.nbytes) for i, tensor in recvs.items())
-            entry = meter.entry(meter.Received(self.members, me, device, label, received))
-        if communicator is not None:
-            return communicator.exchange(sends, recvs, describe, entry)
-        staged = {i: _on_host(t, read=False, written=True) for i, t in recvs.items()}
-        plan = rounds.exchange(
-            {i: _on_host(tensor)[0] for i, tensor in sends.items()},
-            {i: data for i, (data, _) in staged.items()},
+            entry = meter.entry(meter.Received(self.members, self.rank, device, label, received))
+        out, into = (
+            {
+                backend.members.index(self.members[i]): _flat(t, backend, copies, read, not read)
+                for i, t in side.items()
+            }
+            for side, read in ((sends, True), (recvs, False))
         )
-        copies = [copy for _, copy in staged.values() if copy is not None]
-        then = (lambda: [copy() for copy in copies]) if copies else None
-        channel = self._channel(self._stream)
-        operation = Operation(channel, "exchange", plan, describe, entry, then)
-        return channel.submit(operation, sum(tensor.nbytes for tensor in recvs.values()))
+        call = GroupCall("exchange", self._stream, entry)
+        return _copied(backend.batch_isend_irecv(call, out, into), copies)
 
-    def _piecewise(self, op: str, whole: Tensor, own: Tensor, sizes: Sequence[int]) -> str:
-        """Check the arguments of ``op``, and return its signature."""
+    def _check_pieces(self, op: str, whole: Tensor, own: Tensor, sizes: tuple[int, ...]) -> str:
+        """Check the arguments of ``op``, and return a short name for the split."""
         if len(sizes) != self.size or (whole.numel(), own.numel()) != (
             sum(sizes),
             sizes[self.rank],
@@ -231,116 +236,51 @@ class Group:
             )
         if whole.dtype != own.dtype:
             raise ValueError(f"{op} got a whole of {whole.dtype} and a piece of {own.dtype}.")
-        split = zlib.crc32(repr(tuple(sizes)).encode())
-        return f"{op} of {whole.numel()} {_name(whole.dtype)}, split {split:08x}"
-
-    def _pair_bytes(self, whole: Tensor, own: Tensor) -> int | None:
-        return whole.nbytes - own.nbytes if self.size == 2 else None
-
-    def _entry(
-        self, op: str, label: Label | None, tensor: Tensor, root: int = 0
-    ) -> meter.Entry | None:
-        if label is None:
-            return None
-        backend = "nccl" if self._uses_nccl(tensor) else "nbdist"
-        call = meter.Collective(op, self.members, self.rank, tensor.device, label, root, backend)
-        return meter.entry(call)
-
-    def _call(self, signature: str) -> Callable[[], list[Wait]]:
-        """Count a collective call, and return what describes waiting for it."""
-        number = count_call(self._stream)
-        return lambda: [Wait(signature, self.members, self._stream, number, served=self._served)]
-
-    def _submit(
-        self,
-        signature: str,
-        plan: Iterator[Round],
-        entry: meter.Entry | None,
-        then: Callable[[], object] | None,
-        last_bytes: int | None,
-    ) -> Work:
-        channel = self._channel(self._stream)
-        operation = Operation(channel, signature, plan, self._call(signature), entry, then)
-        return channel.submit(operation, last_bytes)
-
-    def _channel(self, stream: str) -> Channel:
-        if stream not in self._channels:
-            with _lock:
-                check_aborted("A collective")
-                assert _listener is not None
-                self._channels.setdefault(stream, Channel(_listener, stream, self.members))
-        return self._channels[stream]
-
-    @cached_property
-    def _scratch(self) -> rounds.Scratch:
-        return rounds.Scratch()
-
-    @cached_property
-    def _nccl_possible(self) -> bool:
-        trainers_only = all(name.startswith("trainer") for name in self.members)
-        return trainers_only and not self._served and self._world.nccl
-
-    def _uses_nccl(self, tensor: Tensor) -> bool:
-        return tensor.is_cuda and self._nccl_possible
-
-    def _met(self, partners: set[int] | None = None) -> Communicator:
-        """The communicator, once the other members, or these ``partners``, are about to use it."""
-        check_aborted("A collective")
-        if self._communicator is None:
-            self._communicator = Communicator(self._world, self._stream, self.rank, self.size)
-        own = self._communicator
-        if partners is None and not own.connected:
-            group(self.members, f"nccl/{self._stream}").share(b"", "connecting to NCCL")
-            own.connected = True
-        elif partners and (new := partners - own.partners):
-            nothing = {i: torch.empty(0, device="cpu") for i in new}
-            group(self.members, f"nccl/{self._stream}").exchange(nothing, nothing, None).wait()
-            own.partners |= new
-        return own
+        return f"(split {zlib.crc32(repr(sizes).encode()):08x})"
 
 
-class _All:
-    def __init__(self, works: list[Work]) -> None:
-        self._works = works
-
-    def wait(self) -> None:
-        for work in self._works:
-            work.wait()
-
-    def done(self) -> bool:
-        return all(work.done() for work in self._works)
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype)[6:]
-
-
-def _on_host(
-    tensor: Tensor, read: bool = True, written: bool = False
-) -> tuple[Tensor, Callable[[], object] | None]:
-    """Return ``tensor`` flat and in host memory, and what copies it back if that took a copy."""
+def _flat(
+    tensor: Tensor, backend: Backend, copies: Copies, read: bool = True, written: bool = False
+) -> Tensor:
+    """``tensor`` as ``backend`` needs it. If that takes a copy, it is noted in ``copies``."""
     data = tensor.data
     if data.layout != torch.strided or data.is_meta:
         raise TypeError(f"Only dense tensors can be sent; got {data.layout} on {data.device}.")
-    if data.is_cpu and data.is_contiguous() and not (data.is_conj() or data.is_neg()):
+    plain = data.is_contiguous() and not (data.is_conj() or data.is_neg())
+    if plain and data.device == backend.device:
         if data.numel() and not data.data_ptr():
             raise TypeError(f"This {type(tensor).__name__} has no memory to send or receive into.")
-        return data if data.dim() == 1 else data.view(-1), None
+        return data if data.stride() == (1,) else data.as_strided((data.numel(),), (1,))
+    pinned = data.is_cuda and backend.device.type == "cpu"
     with torch.inference_mode(False):
-        host = torch.empty(data.shape, dtype=data.dtype, device="cpu", pin_memory=data.is_cuda)
+        copy = torch.empty(data.shape, dtype=data.dtype, device=backend.device, pin_memory=pinned)
     if read:
-        host.copy_(data)
-    return host.view(-1), partial(data.copy_, host) if written else None
+        copy.copy_(data)
+    copies.append((copy, data if written else None))
+    return copy.view(-1)
 
 
-def open_all(listener: Listener) -> None:
-    global _listener
-    _listener = listener
+def _copied(work: Work, copies: Copies) -> Work:
+    return _CopiedWork(work, copies) if copies else work
 
 
-def disconnect_all(forget: bool = False) -> None:
-    with _lock:
-        for one in set(_groups.values()):
-            one.disconnect()
-        if forget:
-            _groups.clear()
+class _CopiedWork:
+    """Copies results to their tensors, on the stream that waits, which may not be the caller's."""
+
+    def __init__(self, work: Work, copies: Copies) -> None:
+        self._work, self._copies, self.done = work, copies, work.done
+        devices = {t.device for pair in copies for t in pair if t is not None and t.is_cuda}
+        self._events = {one: torch.cuda.current_stream(one).record_event() for one in devices}
+
+    def wait(self) -> None:
+        self._work.wait()
+        streams = {device: torch.cuda.current_stream(device) for device in self._events}
+        for device, event in self._events.items():
+            streams[device].wait_event(event)
+        while self._copies:
+            copy, target = self._copies.pop()
+            if copy.is_cuda:  # it is freed now, while the stream that made it may run ahead
+                copy.record_stream(streams[copy.device])
+            if target is not None:
+                target.copy_(copy)
+        self._events = {device: stream.record_event() for device, stream in streams.items()}

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from nbdist.runtime import memory
+from nbdist.runtime import memory, state
 from nbdist.runtime.interrupts import shield
 from nbdist.runtime.membership import world
 from nbdist.runtime.memory import memory_source as memory_source
@@ -25,7 +25,7 @@ _CACHED = 4096
 _MARKS = 1000
 
 
-class Collective(NamedTuple):
+class MeteredCollective(NamedTuple):
     op: str
     members: tuple[str, ...]
     me: int
@@ -47,17 +47,26 @@ class Received(NamedTuple):
 # What moved, the step, the time, the wait, and whether it has gone into the history.
 Entry = list[Any]
 
-_lock = threading.RLock()
-_entries: deque[Entry] = deque()
-_marks: deque[Mark] = deque(maxlen=_MARKS)
-_templates: dict[Any, np.ndarray] = {}
-_words, _history, _session = Words(), History(), uuid.uuid4().hex
-_step = 0
-_last_optimizer: int | None = None  # if a plain optimizer, and not a job, began this step
-jobs: set[str] = set()
+
+class _Meter:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.step = 0
+        self.jobs: set[str] = set()
+        self.last_optimizer: int | None = None  # if a plain optimizer, not a job, began this step
+        self.moved = False  # whether anything has been recorded in this step
+        self.paused = False
+        self.clear()
+
+    def clear(self) -> None:
+        self.entries: deque[Entry] = deque()
+        self.marks: deque[Mark] = deque(maxlen=_MARKS)
+        self.templates: dict[Any, np.ndarray] = {}
+        self.words, self.history, self.session = Words(), History(), uuid.uuid4().hex
+
+
+jobs = state(_Meter).jobs
 """The open jobs. They number the steps, so `reset` doesn't."""
-_moved = False  # whether anything has been recorded in this step
-_paused = False
 
 
 def record(
@@ -78,85 +87,84 @@ def record(
     if kind not in KINDS:
         raise ValueError(f"kind is {kind!r}; it must be one of {', '.join(KINDS)}.")
     route = (phase, kind, tensor, op, src, dst, src_device, dst_device)
-    add([(route, bytes, bytes if payload is None else payload), _step, time.time(), wait, False])
+    add(entry((route, bytes, bytes if payload is None else payload), wait))
 
 
 def pause(paused: bool) -> None:
     """While paused, transfers, marks and steps leave no trace."""
-    global _paused
-    _paused = paused
+    state(_Meter).paused = paused
 
 
 def set_step(step: int) -> None:
     """Later transfers belong to ``step``."""
-    global _step, _last_optimizer
-    if not _paused:
-        _step, _last_optimizer = step, None
+    own = state(_Meter)
+    if not own.paused:
+        own.step, own.last_optimizer = step, None
 
 
 def count_step(optimizer: int) -> None:
     """A plain optimizer has stepped. Several in a row, with no traffic between, are one step."""
-    global _step, _last_optimizer, _moved
-    if not _paused and (_moved or _last_optimizer in (None, optimizer)):
-        _step, _last_optimizer, _moved = _step + 1, optimizer, False
+    own = state(_Meter)
+    if not own.paused and (own.moved or own.last_optimizer in (None, optimizer)):
+        own.step, own.last_optimizer, own.moved = own.step + 1, optimizer, False
 
 
 def mark(text: str) -> None:
     """Note a plan edit at the current step."""
-    if not _paused:
-        _marks.append(Mark(_step, text))
+    own = state(_Meter)
+    if not own.paused:
+        own.marks.append(Mark(own.step, text))
 
 
 def report(cursors: dict[str, tuple[str, int]] | None = None) -> Report:
     """Everything recorded here; or only what is new, given the `Report.cursor` of each worker."""
+    own = state(_Meter)
     name = world().name
     session, count = (cursors or {}).get(name, ("", 0))
-    with _lock:
+    with own.lock:
         _flush()
-        news = _history.since(count) if session == _session else None
-        table = Table(tuple(_words), _history.rows() if news is None else news)
-        cursor, marks = (_session, _history.count), tuple(_marks)
+        news = own.history.since(count) if session == own.session else None
+        table = Table(tuple(own.words), own.history.rows() if news is None else news)
+        cursor, marks = (own.session, own.history.count), tuple(own.marks)
     device = world().devices[name]
     return Report(name, device, table, marks, memory.measure(), cursor, whole=news is None)
 
 
 def reset() -> None:
     """Forget all that has been recorded. A job's steps keep their numbers."""
-    global _words, _history, _session, _step, _last_optimizer
-    with _lock:
-        _entries.clear()
-        _marks.clear()
-        _templates.clear()
-        _words, _history, _session = Words(), History(), uuid.uuid4().hex
-        if _last_optimizer is not None or not jobs:
-            _step, _last_optimizer = 0, None
+    own = state(_Meter)
+    with own.lock:
+        own.clear()
+        if own.last_optimizer is not None or not own.jobs:
+            own.step, own.last_optimizer = 0, None
 
 
-def entry(transfer: Collective | Received) -> Entry:
+def entry(transfer: tuple[Any, ...], wait: float = 0.0) -> Entry:
     """Stamp a transfer that is starting. It counts once it is passed to `add`."""
-    return [transfer, _step, time.time(), 0.0, False]
+    return [transfer, state(_Meter).step, time.time(), wait, False]
 
 
 def add(new: Entry) -> None:
-    global _moved
-    if _paused:
+    own = state(_Meter)
+    if own.paused:
         return
-    _moved = True
-    _entries.append(new)
-    if len(_entries) > _BATCH:
-        with shield(), _lock:
+    own.moved = True
+    own.entries.append(new)
+    if len(own.entries) > _BATCH:
+        with shield(), own.lock:
             _flush(keep=16)  # the latest may still be waited for
 
 
 def waited(one: Entry, seconds: float) -> None:
     if one[4]:
-        _entries.append([one[0], one[1], time.time() - seconds, seconds, None])
+        state(_Meter).entries.append([one[0], one[1], time.time() - seconds, seconds, None])
     else:
         one[3] += seconds
 
 
 def _flush(keep: int = 0) -> None:
-    batch = [_entries.popleft() for _ in range(len(_entries) - keep)]
+    own = state(_Meter)
+    batch = [own.entries.popleft() for _ in range(len(own.entries) - keep)]
     if not batch:
         return
     wait_only = [one[4] is None for one in batch]
@@ -170,47 +178,49 @@ def _flush(keep: int = 0) -> None:
     if any(wait_only):
         late = np.repeat(wait_only, counts)
         rows["bytes"][late] = rows["payload"][late] = 0
-    _history.add(rows)
+    own.history.add(rows)
 
 
 def _template(transfer: Any) -> np.ndarray:
     """The rows of one transfer. ``wait`` holds each row's share of the time spent waiting."""
-    rows = _templates.get(transfer)
+    own = state(_Meter)
+    rows = own.templates.get(transfer)
     if rows is None:
-        if len(_templates) >= _CACHED:
-            _templates.clear()
-        if isinstance(transfer, Collective | Received):
+        if len(own.templates) >= _CACHED:
+            own.templates.clear()
+        if isinstance(transfer, MeteredCollective | Received):
             rows = _group_rows(transfer)
             rows["wait"] = rows["bytes"] / max(rows["bytes"].sum(), 1)
         else:
             route, moved, payload = transfer
-            codes = (_words[str(word)] for word in route)
+            codes = (own.words[str(word)] for word in route)
             rows = np.array([(0, 0, *codes, moved, payload, 1.0, 0.0, False)], ROW)
-        _templates[transfer] = rows
+        own.templates[transfer] = rows
     return rows
 
 
-def _group_rows(transfer: Collective | Received) -> np.ndarray:
+def _group_rows(transfer: MeteredCollective | Received) -> np.ndarray:
+    own = state(_Meter)
     here, label, device = world(), transfer.label, transfer.device
     devices = ["cpu" if device.type == "cpu" else here.devices[one] for one in transfer.members]
     devices[transfer.me] = here.device_name(device)
-    members, places = _words.codes(transfer.members)[None], _words.codes(devices)[None]
+    members, places = own.words.codes(transfer.members)[None], own.words.codes(devices)[None]
     fixed = {
-        "kind": _words[label.kind],
-        "phase": _words[label.phase],
-        "op": _words[transfer.op],
-        "modelled": isinstance(transfer, Collective) and transfer.backend == "nccl",
+        "kind": own.words[label.kind],
+        "phase": own.words[label.phase],
+        "op": own.words[transfer.op],
+        "modelled": isinstance(transfer, MeteredCollective) and transfer.backend == "nccl",
     }
-    read = _collective_links if isinstance(transfer, Collective) else _received_links
+    read = _collective_links if isinstance(transfer, MeteredCollective) else _received_links
     return concatenate(
         [
-            link_rows(own, members, places, tensor=_words[name], **fixed)
-            for (name, _), own in zip(label.tensors, read(transfer), strict=True)  # type: ignore[arg-type]
+            link_rows(one, members, places, tensor=own.words[name], **fixed)
+            for (name, _), one in zip(label.tensors, read(transfer), strict=True)  # type: ignore[arg-type]
         ]
     )
 
 
-def _collective_links(call: Collective) -> list[Links]:
+def _collective_links(call: MeteredCollective) -> list[Links]:
     count, found = len(call.members), []
     for _, size in call.label.tensors:
         if call.op == "sparse_all_reduce":

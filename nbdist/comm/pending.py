@@ -1,144 +1,171 @@
 """Calls to gloo and NCCL that have been launched, and waiting for them so that one can stop.
 
-A thread blocked in gloo ignores signals, and if a connection closes in the middle of a message it
-never wakes. So a helper thread does that wait, and the caller waits for the helper.
+A thread blocked in gloo ignores signals, so it waits in short slices. Gloo's sends, receives and
+reduce-scatter can be neither polled nor waited for with a time limit: a helper thread waits there.
 """
 
-import queue
+import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from datetime import timedelta
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from nbdist.comm import meter
+from nbdist.runtime import state, threads
 from nbdist.runtime.deadlock import Wait
-from nbdist.runtime.interrupts import Aborted, aborted, check_aborted
+from nbdist.runtime.interrupts import Aborted, check_aborted, shield
+from nbdist.runtime.membership import world
 from nbdist.runtime.waits import Describe, blocked_on
 
-_backend_wait = dist.Work.wait
-_launched: dict[int, "Launched"] = {}
-_idle_helpers: list[queue.SimpleQueue["Launched | None"]] = []
-_lock = threading.Lock()
+_UNPATCHED_WAIT = dist.Work.wait
+_SLICE = timedelta(milliseconds=20)
+
+
+class _InFlight(dict[int, "Launched"]):
+    """By the id of the backend's work, oldest first."""
+
+    def __init__(self) -> None:
+        self.watching = threading.Lock()
+
+
+class StreamMark:
+    """Stands in for NCCL's `Work` once the current stream waits for it, and holds no tensors."""
+
+    def __init__(self, device: torch.device) -> None:
+        event = torch.cuda.current_stream(device).record_event()
+        self.is_completed = event.query
+        self.wait = lambda: torch.cuda.current_stream(device).wait_event(event)
 
 
 @dataclass(eq=False)
 class Launched:
-    """A backend's `Work`, with what it takes to describe, meter and drain it."""
+    """A backend's work, with what it takes to describe, meter and drain it. It is a `Work`."""
 
     work: Any
     describe: Describe
     on_host: bool  # waiting for it blocks the host, as on gloo
+    communicator: Any
     entry: meter.Entry | None = None
-    group: Any = None
     matched: Callable[[], bool] = bool  # whether every peer is known to have launched it too
     transfer: bool = False
+    opaque: bool = False  # only a helper thread can learn of its end
+    holds_stream: bool = False
     storages: tuple[int, ...] = ()
-    then: Callable[["Launched"], None] | None = None
+    then: Callable[[], object] | None = None
     error: Exception | None = None
     _ended: threading.Event | None = None
 
-    def watch(self) -> threading.Event:
-        """Have a helper wait for the work. It does so once: gloo can't wait twice for a send."""
-        with _lock:
-            if self._ended is None:
-                self._ended = threading.Event()
-                inbox = _idle_helpers.pop() if _idle_helpers else _new_helper()
-                inbox.put(self)
-        return self._ended
-
-    def wait(self, releasable: bool) -> None:
+    def wait(self) -> None:
+        if not self.on_host:
+            check_aborted("A collective")
+            with self.communicator.calling(self.describe):
+                self.work.wait()
+            self.stream_waits()
+            return
         began = time.perf_counter()
         with blocked_on(self.describe):
-            if releasable and self.on_host and (self._ended or not self.work.is_completed()):
-                ended = self.watch()
-                while not ended.wait(0.02):
-                    check_aborted("A collective")
-                if self.error is None and not self.transfer and self.work.is_completed():
-                    _backend_wait(self.work)  # orders this thread's CUDA stream after it
-            else:
-                try:
-                    _backend_wait(self.work)
-                except RuntimeError as error:
-                    self.error = error
+            while not self.ends_within(_SLICE if world().interactive else None):
+                check_aborted("A collective")
         drop(self)
         if self.error is not None:
             check_aborted("A collective")
-            if (
-                releasable
-                and "gloo/transport" in str(self.error)
-                and "Timed" not in str(self.error)
-            ):
+            if "gloo/transport" in str(self.error) and "Timed" not in str(self.error):
                 raise Aborted("The connection to another trainer was lost.") from self.error
             raise self.error
-        if self.then is not None:
-            self.then(self)
+        then, self.then = self.then, None
+        if then is not None:
+            then()
         if self.entry is not None:
             meter.waited(self.entry, time.perf_counter() - began)
 
+    def done(self) -> bool:
+        return self.ends_within(timedelta()) if self.opaque else self.is_over()
+
+    def ends_within(self, limit: timedelta | None) -> bool:
+        """Wait for a call on gloo. If it failed, ``error`` says how."""
+        if self.opaque:
+            return self._watch().wait(None if limit is None else limit.total_seconds())
+        try:
+            _UNPATCHED_WAIT(self.work, *([] if limit is None else [limit]))
+        except RuntimeError:
+            if not self.work.is_completed():
+                return False
+            self._finish()  # it may have ended just after the slice did
+        return True
+
     def is_over(self) -> bool:
-        return self._ended.is_set() if self._ended is not None else self.work.is_completed()
+        if self.opaque:
+            return self._ended is not None and self._ended.is_set()
+        with contextlib.suppress(RuntimeError):  # after a CUDA error, nothing can be queried
+            return self.work.is_completed()
+        return False
 
+    def stream_waits(self) -> None:
+        """Let go of NCCL's work, which would keep its tensors until the GPU has caught up."""
+        if not isinstance(self.work, StreamMark):
+            drop(self)
+            self.work, self.holds_stream, self.storages = StreamMark(world().device), True, ()
+            track(self)
 
-def _new_helper() -> "queue.SimpleQueue[Launched | None]":
-    inbox: queue.SimpleQueue[Launched | None] = queue.SimpleQueue()
+    def _finish(self) -> None:
+        try:
+            for work in self.work if isinstance(self.work, list) else [self.work]:
+                _UNPATCHED_WAIT(work)
+        except Exception as error:
+            self.error, self.communicator.failed = error.with_traceback(None), True
 
-    def serve() -> None:
-        with torch.inference_mode():  # a work may copy its result into any kind of tensor
-            while (launched := inbox.get()) is not None:
-                try:
-                    _backend_wait(launched.work)
-                except Exception as error:
-                    launched.error = error.with_traceback(None)
-                ended, launched = launched._ended, None
-                _idle_helpers.append(inbox)
-                assert ended is not None
-                ended.set()
+    def _watch(self) -> threading.Event:
+        """Have a helper wait for the work. It does so once: gloo can't wait twice for a send."""
 
-    threading.Thread(target=serve, name="nbdist-wait", daemon=True).start()
-    return inbox
+        def wait(ended: threading.Event) -> None:
+            with torch.inference_mode():  # a work may copy its result into any kind of tensor
+                self._finish()
+            ended.set()
+
+        with shield(), state(_InFlight).watching:
+            if self._ended is None:
+                self._ended = threading.Event()
+                threads.spawn("nbdist-wait", partial(wait, self._ended))
+        return self._ended
 
 
 def track(launched: Launched) -> None:
+    if not launched.on_host and torch.cuda.is_current_stream_capturing():
+        return  # a CUDA graph's events can't be queried
+    in_flight = state(_InFlight)
     # A work keeps its tensors alive, so let go of it soon. Works end roughly in order.
-    for key, earlier in list(_launched.items())[:8]:
-        if not earlier.transfer and earlier.work.is_completed():
-            _launched.pop(key, None)
-    _launched[id(launched.work)] = launched
+    for earlier in list(islice(in_flight.values(), 4)):
+        if not earlier.opaque and earlier.is_over():
+            drop(earlier)
+    in_flight[id(launched.work)] = launched
 
 
 def find(work: Any) -> Launched | None:
-    return _launched.get(id(work))
+    return state(_InFlight).get(id(work))
 
 
 def drop(launched: Launched) -> None:
-    _launched.pop(id(launched.work), None)
+    state(_InFlight).pop(id(launched.work), None)
 
 
 def every() -> list[Launched]:
-    return list(_launched.values())
+    return list(state(_InFlight).values())
 
 
 def waits() -> Iterator[Wait]:
     """Calls that hold the cell up sooner or later. A receive on gloo may be for a later cell."""
     for one in every():
         if not (one.transfer and one.on_host) and not one.is_over():
-            yield from (replace(wait, blocked=False) for wait in one.describe())
-
-
-def settle(seconds: float) -> None:
-    """Give the GPU time to finish its collectives: the peers still need this worker's part."""
-    deadline = time.monotonic() + seconds
-    for one in every():
-        while not (one.on_host or aborted() or one.is_over() or time.monotonic() > deadline):
-            time.sleep(0.005)
+            for wait in one.describe():
+                yield replace(wait, blocked=False, holds_stream=one.holds_stream)
 
 
 def forget() -> None:
-    _launched.clear()
-    with _lock:
-        while _idle_helpers:
-            _idle_helpers.pop().put(None)
+    state(_InFlight).clear()

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from nbdist._torch import comm as private
 from nbdist.compat.calls import Call
+from nbdist.runtime import state
 from nbdist.traffic import Label
 from nbdist.traffic.links import apportion
 
@@ -26,7 +27,7 @@ class Origin(NamedTuple):
 
 
 @dataclass
-class Replica:
+class DdpReplica:
     """What is known about one `DistributedDataParallel`."""
 
     key: tuple[Any, ...]  # the same on all of its ranks
@@ -36,13 +37,15 @@ class Replica:
     expected: deque[tuple[int, Label]] = field(default_factory=deque)
 
 
-replicas: "weakref.WeakKeyDictionary[Any, Replica]" = weakref.WeakKeyDictionary()
-updating = False
+class Callers:
+    def __init__(self) -> None:
+        self.replicas: weakref.WeakKeyDictionary[Any, DdpReplica] = weakref.WeakKeyDictionary()
+        self.updating = False  # a plain optimizer is in its step
 
 
 def expect_buckets(ddp: Any) -> None:
     """A forward begins: the backward will reduce each of its buckets, in order."""
-    replica = replicas.get(ddp)
+    replica = state(Callers).replicas.get(ddp)
     if replica is None:
         return
     replica.active = True
@@ -67,32 +70,27 @@ def _bucket_label(ddp: Any, parameters: Sequence[torch.Tensor]) -> Label:
 def origin(call: Call, caller: FrameType | None) -> Origin:
     """``caller`` is the innermost Python frame outside nbdist."""
     size, backward = call.size, private.in_backward()
-    if backward and (caller is None or caller.f_code.co_name == "_engine_run_backward"):
+    if backward and (caller is None or private.is_autograd_engine(caller)):
         return Origin(_from_reducer(call), "backward")
-    phase = "backward" if backward else "update" if updating else "forward"
+    phase = "backward" if backward else "update" if state(Callers).updating else "forward"
     kind, name, waiter = "other", "", None
     for depth in range(_DEPTH):
         if caller is None:
             break
         code = caller.f_code
-        path, function = code.co_filename, code.co_name
-        if function == "foreach_all_gather" and "fsdp" in path:
-            return Origin(_spread("parameter", phase, private.fsdp_pieces(caller), size))
-        if function == "foreach_reduce" and "fsdp" in path:
-            return Origin(_spread("gradient", phase, private.fsdp_pieces(caller), size))
+        if (carried := private.fsdp_traffic(caller)) is not None:
+            return Origin(_spread(carried, phase, private.fsdp_pieces(caller), size))
         if backward and "bucket" in code.co_varnames[: code.co_argcount]:
             bucket = caller.f_locals["bucket"]
             if isinstance(bucket, dist.GradBucket):
                 return Origin(_from_hook(bucket, size), "backward")
         if depth == 0:
-            if path.endswith(("torch/nn/parallel/distributed.py", "torch/distributed/utils.py")):
+            if private.is_ddp_setup(caller):
                 return Origin(Label("other", phase, (("(DDP state)", size),)), "now")
-            if not path.endswith("distributed_c10d.py"):
+            if not private.is_c10d_function(caller):
                 waiter = "use"
-        if "torch/distributed/tensor/" in path:
-            name = "(DTensor)"
-            if function in ("_prepare_input_fn", "_prepare_output_fn"):
-                kind = "activation"
+        if (carried := private.dtensor_traffic(caller)) is not None:
+            name, kind = "(DTensor)", carried if kind == "other" else kind
         caller = caller.f_back
     if phase == "forward" and kind == "other":
         phase = "other"
@@ -100,13 +98,13 @@ def origin(call: Call, caller: FrameType | None) -> Origin:
 
 
 def _from_reducer(call: Call) -> Label:
-    tensor = call.tensors[0]
+    tensor, replicas = call.tensors[0], list(state(Callers).replicas.values())
     if call.op == "all_reduce" and tensor.dtype != torch.int32:  # not the map of used parameters
-        for replica in replicas.values():
+        for replica in replicas:
             if replica.expected and replica.expected[0][0] == call.size:
                 replica.active = True
                 return replica.expected.popleft()[1]
-    unnamed = any(replica.active and not replica.buckets for replica in replicas.values())
+    unnamed = any(replica.active and not replica.buckets for replica in replicas)
     if unnamed and tensor.is_floating_point():
         return Label("gradient", "backward", (("(DDP)", call.size),))
     return Label("other", "backward", (("", call.size),))
@@ -114,7 +112,7 @@ def _from_reducer(call: Call) -> Label:
 
 def _from_hook(bucket: Any, size: int) -> Label:
     """A communication hook sends something of its own, such as a compressed bucket."""
-    for replica in replicas.values():
+    for replica in state(Callers).replicas.values():
         if bucket.index() < len(replica.buckets) and replica.active:
             total, label = replica.buckets[bucket.index()]
             if total == bucket.buffer().nbytes:

@@ -6,46 +6,51 @@ brings it back. So nothing listens on a public port, and earlier models keep wor
 
 import inspect
 import os
+from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 from torch.distributed import device_mesh, distributed_c10d
 
 from nbdist._torch import comm as private
+from nbdist.comm.communicator import CONNECT_TIMEOUT
 from nbdist.compat import user_groups
+from nbdist.runtime import state
 from nbdist.runtime.membership import World, world
 
-_group: dist.ProcessGroup | None = None
+_GLOO_AND_NCCL = "cpu:gloo,cuda:nccl"
 
 
-def join(here: World, interactive: bool) -> None:
-    global _group
+class _DefaultGroup:
+    group: dist.ProcessGroup | None = None
+
+
+def join(here: World) -> None:
+    own = state(_DefaultGroup)
     assert here.rank is not None
     rank, size = here.rank, len(here.trainers)
-    backend = "cpu:gloo,cuda:nccl" if here.nccl else "gloo"
+    backend = _GLOO_AND_NCCL if here.nccl else "gloo"
 
-    def build(store: dist.Store, timeout: Any = None) -> dist.ProcessGroup:
+    def build(store: dist.Store, timeout: timedelta) -> dist.ProcessGroup:
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
         assert dist.group.WORLD is not None
         return dist.group.WORLD
 
-    if not interactive:
+    if not here.interactive:
         if not dist.is_initialized():
-            _group = build(dist.PrefixStore("nbdist/default", here.store))
+            own.group = build(dist.PrefixStore("nbdist/default", here.store), here.timeout)
         return
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size))
-    # NCCL's watchdog must not end the process: failures are handled by recovery.
-    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
     if here.epoch == 0:
         set_local_rank()
-        _group = user_groups.create(build, range(size), "default", private.FOREVER)
+        own.group = user_groups.create(build, range(size), "default", private.FOREVER)
         return
     os.environ["TORCH_GLOO_LAZY_INIT"] = "1"
     try:
-        _group = build(dist.HashStore())
+        own.group = build(dist.HashStore(), CONNECT_TIMEOUT)
     finally:
         del os.environ["TORCH_GLOO_LAZY_INIT"]
-    user_groups.adopt_unconnected(_group)
+    user_groups.adopt_unconnected(own.group)
 
 
 def set_local_rank() -> None:
@@ -56,29 +61,35 @@ def set_local_rank() -> None:
 
 
 def restore() -> None:
-    if _group is not None and not dist.is_initialized():
-        private.set_default_group(_group)
+    if (group := state(_DefaultGroup).group) is not None and not dist.is_initialized():
+        private.set_default_group(group)
 
 
 def leave() -> None:
-    global _group
-    own, _group = _group, None
+    own, state(_DefaultGroup).group = state(_DefaultGroup).group, None
     if own is not None and dist.group.WORLD is own:
         dist.destroy_process_group()
 
 
 def patch() -> list[private.Undo]:
     """Returns what undoes it. A default group that the user made before is left to the user."""
-    if _group is None:
+    if state(_DefaultGroup).group is None:
         return []
     return [
         restore,
+        private.patch(dist, "get_backend", _get_backend),
         private.patch(dist, "init_process_group", _init),
         private.patch(distributed_c10d, "init_process_group", _init),
         private.patch(device_mesh, "init_process_group", _init),
         private.patch(dist, "destroy_process_group", _destroy),
         private.patch(distributed_c10d, "destroy_process_group", _destroy),
     ]
+
+
+def _get_backend(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Scripts compare it with "nccl", though a group here carries CPU tensors as well."""
+    name = original(*args, **kwargs)
+    return dist.Backend.NCCL if name == _GLOO_AND_NCCL else name
 
 
 def _init(original: Any, *args: Any, **kwargs: Any) -> None:
@@ -100,7 +111,7 @@ def _init(original: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def _destroy(original: Any, group: Any = None) -> None:
-    if group is None or group is _group:
+    if group is None or group is state(_DefaultGroup).group:
         private.set_default_group(None)
         return
     if isinstance(group, dist.ProcessGroup):

@@ -7,6 +7,7 @@ import shutil
 import socket
 import tempfile
 from collections.abc import Callable, Collection, Sequence
+from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,20 +16,19 @@ import torch
 import torch.distributed as dist
 
 from nbdist._torch import comm as private
-from nbdist.comm import groups, nccl, pending
-from nbdist.comm.wire import Listener
+from nbdist.comm import c10d, channel, communicator, groups, nccl_abort, pending
 from nbdist.compat import default_group, interposer, optimizer_hooks, repair, user_groups
-from nbdist.runtime import interrupts, membership, memory, waits
+from nbdist.runtime import environment, interrupts, membership, memory, state, waits
 from nbdist.runtime.membership import World, world
 
 if TYPE_CHECKING:
     from nbdist.plan import Workers
 
-Recovery = Callable[[frozenset[str]], None]
-_recoveries: list[Recovery] = []
-_cleanups: list[Callable[[], object]] = []
-_listener: Listener | None = None
-_pid = 0
+
+class _Lifecycle:
+    def __init__(self) -> None:
+        self.cleanups: list[Callable[[], object]] = []
+        self.pid = 0  # of the process that has started
 
 
 def start(
@@ -44,6 +44,7 @@ def start(
     secret: bytes = b"",
     gpus: Sequence[int] | None = None,
     interactive: bool = True,
+    timeout: timedelta = private.FOREVER,
 ) -> World:
     """Make this process the worker ``name``. Trainers also join the default process group.
 
@@ -54,38 +55,40 @@ def start(
 
     A worker that replaces a dead one passes an ``epoch`` that no other is in, and then calls
     `recover` with the others, for a later one. Scripts pass ``interactive=False``: they are
-    metered, but never recover.
+    metered, but never recover, and gloo and NCCL give up on a call after ``timeout``.
     """
-    global _listener, _pid
     if membership.started():
         raise RuntimeError(f"This process is already the nbdist worker {world().name}.")
+    environment.check()
+    own = state(_Lifecycle)
+    cleanups, own.pid = own.cleanups, os.getpid()
     if private_dir is None:
         private_dir = tempfile.mkdtemp(prefix="nbdist-")
-        _cleanups.append(lambda: shutil.rmtree(private_dir, ignore_errors=True))
+        cleanups.append(lambda: shutil.rmtree(private_dir, ignore_errors=True))
     here = World(
         name, workers, store, torch.device(device), Path(private_dir), epoch, address,
         host or f"{socket.gethostname()}/{address}", secret, None if gpus is None else tuple(gpus),
+        interactive, timeout,
     )  # fmt: skip
     membership.set_world(here)
     if here.device.type == "cuda":
         torch.cuda.set_device(here.device)
     _choose_interface(address)
-    _listener, _pid = Listener(here), os.getpid()
-    _listener.begin_epoch()
-    groups.open_all(_listener)
-    _cleanups.append(interrupts.on_abort(nccl.abort_all))
-    _cleanups.append(interrupts.on_abort(user_groups.close_all))
-    _cleanups.append(interrupts.subscribe(waits.outstanding, pending.waits))
+    channel.begin_epoch()
+    cleanups.append(interrupts.on_abort(communicator.abort_all))
+    cleanups.append(waits.report_outstanding(pending.waits))
     if here.rank is not None:
-        default_group.join(here, interactive)
-        _cleanups.extend([user_groups.forget_all, default_group.leave])
-        _cleanups.extend(interposer.install(releasable=interactive))
-        _cleanups.extend([*optimizer_hooks.install(interactive), *repair.install()])
-        _cleanups.append(memory.memory_source(optimizer_hooks.memory))
-        _cleanups.extend(default_group.patch())
+        _configure_nccl(here)
+        default_group.join(here)
+        cleanups.extend([user_groups.forget_all, default_group.leave])
+        cleanups.extend([*interposer.install(), *optimizer_hooks.install(), *repair.install()])
+        cleanups.append(memory.memory_source(optimizer_hooks.memory, thread_safe=True))
+        cleanups.extend(default_group.patch())
         if interactive:
-            _cleanups.append(private.patch_group_creation(user_groups.create))
-            _cleanups.extend(private.patch_backend_access(user_groups.in_use))
+            cleanups.append(private.patch_group_creation(user_groups.create))
+            cleanups.extend(private.patch_backend_access(user_groups.in_use))
+        if epoch == 0:
+            c10d.connect_everyone()
     atexit.register(stop)
     return here
 
@@ -99,12 +102,15 @@ def _choose_interface(address: str) -> None:
                     os.environ[variable] = interface
 
 
-def on_recovery(callback: Recovery) -> Callable[[], None]:
-    """Have `recover` call ``callback`` with the replaced workers, once groups work again.
-
-    Callbacks run in the order given. Returns a function that cancels this.
-    """
-    return interrupts.subscribe(_recoveries, callback)
+def _configure_nccl(here: World) -> None:
+    if here.nccl and here.shares_gpus:  # NCCL refuses two ranks on one GPU of one host
+        os.environ["NCCL_HOSTID"] = f"{here.host}/{here.name}"
+    if here.interactive:
+        # NCCL's watchdog and its monitor must not end the process: recovery handles failures.
+        for switch in "ASYNC_ERROR_HANDLING", "RETHROW_CUDA_ERRORS", "ENABLE_MONITORING":
+            os.environ[f"TORCH_NCCL_{switch}"] = "0"
+        # Only then may one thread abort a communicator while another is in a call to it.
+        os.environ.setdefault("TORCH_NCCL_USE_COMM_NONBLOCKING", "1")
 
 
 def begin_cell() -> None:
@@ -116,43 +122,49 @@ def begin_cell() -> None:
 
 
 def recover(epoch: int, replaced: Collection[str] = ()) -> None:
-    """Abandon everything in flight, and connect afresh. All workers call this, when idle."""
+    """Abandon everything in flight, and mend what that breaks. All workers call this, when idle."""
     here = world()
-    assert _listener is not None
     optimizer_hooks.reset()
     interrupts.abort()
-    groups.disconnect_all()
-    user_groups.close_all()  # an earlier recovery may have been cut short
-    user_groups.await_closed()
+    communicator.await_closed()
+    vote = communicator.progress()
     pending.forget()
     waits.forget()
     here.epoch = epoch
-    _listener.begin_epoch()
+    channel.begin_epoch()
     interrupts.resume()
     if here.rank is not None:
         default_group.restore()
         default_group.set_local_rank()
-        user_groups.reconnect_all()
+        everyone = groups.group(here.trainers, "recovery")
+        votes, counts = zip(
+            *everyone.share_object((vote, private.group_count()), "recovery"), strict=True
+        )
+        private.set_group_count(max(counts))
+        private.forget_coalescing()
+        communicator.rebuild(dict(zip(here.trainers, votes, strict=True)))
+        c10d.connect_everyone()
         repair.repair()
-    for callback in list(_recoveries):
-        callback(frozenset(replaced))
+    interrupts.recovered(frozenset(replaced))
 
 
 def stop() -> None:
     """Leave the cluster, and free what `start` made."""
-    global _listener
-    if _listener is None or os.getpid() != _pid:  # a forked child shares the parent's sockets
+    own = state(_Lifecycle)
+    if os.getpid() != own.pid:  # a forked child shares the parent's sockets
         return
-    pending.settle(seconds=5)
-    user_groups.close_all(patience=0.1)  # the others may stay much longer
+    own.pid = 0
+    if any(one.nccl for one in communicator.every()) and not interrupts.aborted():
+        nccl_abort.gpu_drains(5)  # the peers still need this worker's part
+    communicator.close(communicator.every(), patience=0.1)  # the others may stay much longer
     interrupts.abort(grace=0)
-    user_groups.await_closed()
-    groups.disconnect_all(forget=True)
-    _listener.close()
-    _listener = None
-    while _cleanups:
-        _cleanups.pop()()
+    communicator.await_closed()
     pending.forget()
+    channel.stop()
+    c10d.forget()
+    groups.forget()
+    while own.cleanups:
+        own.cleanups.pop()()
     waits.forget()
     membership.set_world(None)
     interrupts.resume()

@@ -1,8 +1,6 @@
 """Puts the user's own DDP, FSDP2 and DTensor models back in step after a failure."""
 
 import gc
-import io
-import pickle
 import sys
 from collections import Counter
 from collections.abc import Sequence
@@ -17,11 +15,14 @@ from nbdist._torch import comm as private
 from nbdist.comm import groups
 from nbdist.comm.groups import Group
 from nbdist.compat import attribution, optimizer_hooks, user_groups
-from nbdist.compat.attribution import Replica
-from nbdist.runtime import waits
+from nbdist.compat.attribution import Callers, DdpReplica
+from nbdist.rpc import serializer
+from nbdist.runtime import state, waits
 from nbdist.runtime.membership import world
 
-_built: Counter[tuple[Any, ...]] = Counter()
+
+class _Built(Counter[tuple[Any, ...]]):
+    """How many DDP models were made at each point in a group's calls."""
 
 
 def install() -> list[private.Undo]:
@@ -29,17 +30,22 @@ def install() -> list[private.Undo]:
 
 
 def _register(ddp: Any) -> None:
-    if ddp in attribution.replicas:
-        attribution.replicas[ddp].layout = None
+    if ddp in state(Callers).replicas:
+        state(Callers).replicas[ddp].layout = None
     elif (group := user_groups.describe(ddp.process_group)) is not None:
         # Making one is collective, so the group has had the same number of calls on every rank.
-        moment = (group.members, group.name, world().epoch, waits.calls.get(group.stream, 0))
-        _built[moment] += 1
-        attribution.replicas[ddp] = Replica((*moment, _built[moment]))
+        moment = (
+            group.members,
+            group.name,
+            world().epoch,
+            waits.call_counts().get(group.stream, 0),
+        )
+        state(_Built)[moment] += 1
+        state(Callers).replicas[ddp] = DdpReplica((*moment, state(_Built)[moment]))
 
 
 def begin_cell() -> None:
-    for one in (*attribution.replicas.values(), *optimizer_hooks.progress.values()):
+    for one in (*state(Callers).replicas.values(), *optimizer_hooks.progress().values()):
         one.active = False  # type: ignore[attr-defined]
 
 
@@ -50,10 +56,13 @@ def repair() -> None:
     here = world()
     units: dict[tuple[Any, ...], Any] = {}
     active = set()
-    for ddp, replica in attribution.replicas.items():
+    for ddp, replica in state(Callers).replicas.items():
         units[replica.key] = ddp
         active |= {replica.key} if replica.active else set()
-    for optimizer, progress in optimizer_hooks.progress.items():
+    for optimizer, progress in optimizer_hooks.progress().items():
+        spoiled, progress.spoiled = progress.spoiled, False
+        progress.torn |= spoiled
+        progress.active |= spoiled  # the GPU may have been cells behind
         if len(progress.ranks) > 1 and progress.active:
             members = tuple(f"trainer{rank}" for rank in progress.ranks)
             shapes = [tuple(p.shape) for p in _parameters(optimizer)]
@@ -140,7 +149,8 @@ def _repair_replicas(ddp: Any, group: Group, found: _Companions) -> None:
             continue
         if set(states) != {(taken, False)}:
             _copy_state(optimizer, group, leader)
-            optimizer_hooks.progress[optimizer] = optimizer_hooks.OptimizerProgress((), taken)
+            progress = optimizer_hooks.progress().setdefault(optimizer, _progress(optimizer))
+            progress.steps, progress.torn = taken, False
         _align_schedules(optimizer, group, found)
 
 
@@ -162,29 +172,20 @@ def _repair_shards(optimizer: Optimizer, group: Group, found: _Companions) -> No
 
 def _copy_state(optimizer: Optimizer, group: Group, leader: int) -> None:
     """The state's outline travels as a pickle, and its tensors by broadcast."""
-    parameters, tensors, outline = _parameters(optimizer), [], io.BytesIO()
-
-    class Writer(pickle.Pickler):
-        def persistent_id(self, value: Any) -> Any:
-            if not isinstance(value, torch.Tensor):
-                return None
-            tensors.append(value)
-            return value.shape, value.dtype, value.is_cpu
-
-    class Reader(pickle.Unpickler):
-        def persistent_load(self, blank: Any) -> torch.Tensor:
-            shape, dtype, on_cpu = blank
-            device = "cpu" if on_cpu else world().device
-            tensors.append(torch.empty(shape, dtype=dtype, device=device))
-            return tensors[-1]
-
-    if group.rank == leader:
-        Writer(outline).dump([optimizer.state.get(parameter, {}) for parameter in parameters])
-    written = group.share(outline.getvalue(), "recovery")[leader]
-    states = Reader(io.BytesIO(written)).load() if group.rank != leader else []
+    parameters = _parameters(optimizer)
+    states = [optimizer.state.get(parameter, {}) for parameter in parameters]
+    outline, tensors = serializer.split(states if group.rank == leader else None)
+    blanks = [(one.shape, one.dtype, one.is_cpu) for one in tensors]
+    outline, blanks = group.share_object((outline, blanks), "recovery")[leader]
+    if group.rank != leader:
+        tensors = [
+            torch.empty(shape, dtype=dtype, device="cpu" if on_cpu else world().device)
+            for shape, dtype, on_cpu in blanks
+        ]
     for tensor in tensors:
         group.broadcast(tensor, leader, None).wait()
-    optimizer.state.update(zip(parameters, states, strict=False))
+    if group.rank != leader:
+        optimizer.state.update(zip(parameters, serializer.join(outline, tensors), strict=True))
 
 
 def _align_schedules(optimizer: Optimizer, group: Group, found: _Companions) -> None:
@@ -194,13 +195,13 @@ def _align_schedules(optimizer: Optimizer, group: Group, found: _Companions) -> 
     settings = [{k: v for k, v in one.items() if k != "params"} for one in optimizer.param_groups]
     own = (sum(map(_epoch, followers)), [type(one).__name__ for one in followers])
     try:
-        state = cloudpickle.dumps((settings, [one.state_dict() for one in followers]))
+        saved = cloudpickle.dumps((settings, [one.state_dict() for one in followers]))
     except Exception as error:  # the user's own classes; recovery must go on
         print(f"nbdist: could not compare the trainers' learning rates: {error}", file=sys.stderr)
-        state = b""
-    reports = group.share_object((*own, state), "recovery")
+        saved = b""
+    reports = group.share_object((*own, saved), "recovery")
     _, kinds, theirs = max(reports, key=lambda report: report[0])
-    if theirs in (state, b"") or kinds != own[1]:
+    if theirs in (saved, b"") or kinds != own[1]:
         return
     settings, states = cloudpickle.loads(theirs)
     for follower, one in zip(followers, states, strict=True):
@@ -219,7 +220,7 @@ def _epoch(scheduler: Any) -> int:
 
 
 def _progress(optimizer: Optimizer) -> optimizer_hooks.OptimizerProgress:
-    return optimizer_hooks.progress.get(optimizer) or optimizer_hooks.OptimizerProgress(())
+    return optimizer_hooks.progress().get(optimizer) or optimizer_hooks.OptimizerProgress(())
 
 
 def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:

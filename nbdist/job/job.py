@@ -75,7 +75,7 @@ class Job:
         self.mover = Mover(
             state, self.agreement, first, self._store_for, handler_for, self._quiesce, self._rehook
         )
-        self._stop_metering = comm.meter.memory_source(self._memory)
+        self._metered = comm.meter.memory_source(self._memory)
         comm.meter.jobs.add(uid)
 
     def __repr__(self) -> str:
@@ -254,7 +254,7 @@ class Job:
         if new.resolved.run:
             self._store("served")
         self.mover.move(new, self.state.slots, publish)
-        comm.memory.take_stock()
+        self._metered.publish(now=True)
 
     def refresh(self) -> None:
         """Hand in what user code has changed, and drop copies that servers may have outrun."""
@@ -278,7 +278,7 @@ class Job:
             store.close()
         coordinator.withdraw(self.state.uid)
         self.backward.remove()
-        self._stop_metering()
+        self._metered.close()
         comm.meter.jobs.discard(self.state.uid)
 
     def detach(self) -> None:
@@ -294,6 +294,7 @@ class Job:
                     self.optimizer.state.pop(slot.param, None)
 
     def _prepare_forward(self) -> None:
+        self._metered.publish()
         self.backward.forget_failed()
         self.buffers.apply()
         self.unsharded.write_back()

@@ -8,6 +8,8 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from nbdist.runtime.worker_state import state
+
 
 class Position(NamedTuple):
     """How far a cell has come: its optimizer steps, and forwards since the last of them."""
@@ -17,8 +19,10 @@ class Position(NamedTuple):
 
 
 Watcher = Callable[[bool, bool], None]
-_watcher: Watcher | None = None
-_MAIN = threading.main_thread()
+
+
+class _Boundaries:
+    watcher: Watcher | None = None
 
 
 def reached(lockstep: bool = True, stepped: bool = True) -> None:
@@ -27,18 +31,19 @@ def reached(lockstep: bool = True, stepped: bool = True) -> None:
     ``stepped`` is false at the start of a forward in a loop that does not step. A trainer that does
     not keep pace with the others passes ``lockstep=False``, and pauses at its own next boundary.
     """
-    if _watcher is not None and threading.current_thread() is _MAIN:
-        _watcher(lockstep, stepped)
+    watcher = state(_Boundaries).watcher
+    if watcher is not None and threading.current_thread() is threading.main_thread():
+        watcher(lockstep, stepped)
 
 
 def watch(watcher: Watcher) -> None:
     """Call ``watcher(lockstep, stepped)`` at each boundary, plain optimizers' steps included."""
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
-    global _watcher
-    if _watcher is None:
+    own = state(_Boundaries)
+    if own.watcher is None:
         register_optimizer_step_post_hook(_after_step)
-    _watcher = watcher
+    own.watcher = watcher
 
 
 def _after_step(optimizer: Any, *_: object) -> None:

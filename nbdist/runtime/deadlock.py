@@ -17,6 +17,7 @@ class Wait:
     number: int = 0
     line: str = ""
     blocked: bool = True  # False: the call is outstanding, but the worker may be computing
+    holds_stream: bool = False  # a GPU's stream has been made to wait for it
     served: bool = False  # a background thread answers, whatever its worker's cell does
     serial: int = 0  # tells a wait from the next one like it
 

@@ -11,6 +11,9 @@ from types import FrameType
 from typing import Any
 
 from nbdist.runtime.frames import main_stack
+from nbdist.runtime.worker_state import state
+
+Recovery = Callable[[frozenset[str]], None]
 
 
 class Aborted(RuntimeError):
@@ -21,32 +24,55 @@ class Mismatch(RuntimeError):
     """The members of a group called different collectives, or passed different sizes."""
 
 
-_aborted = False
-_callbacks: list[Callable[[], None]] = []
-_lock = threading.RLock()
-# Readable from an abort until the next recovery, for waits that poll descriptors.
-ABORT_FD, _abort_writer = os.pipe()
+class _Aborts:
+    def __init__(self) -> None:
+        self.aborted = False
+        self.lock = threading.RLock()
+        self.on_abort: list[Callable[[], None]] = []
+        self.on_recovery: list[Recovery] = []
+        self.reader, self.writer = os.pipe()
 
-_depth = 0
-_outer_handler: Any = None
-_deferred = False
-_holder: FrameType | None = None
+
+class _Shields:
+    def __init__(self) -> None:
+        self.depths: dict[int, int] = {}  # by thread
+        self.outer_handler: Any = None
+        self.deferred = False
+        self.holder: FrameType | None = None
 
 
 def aborted() -> bool:
     """Whether this worker is between an abort and its recovery."""
-    return _aborted
+    return state(_Aborts).aborted
 
 
 def check_aborted(what: str = "A wait") -> None:
     """Raise `Aborted` between an abort and its recovery."""
-    if _aborted:
+    if state(_Aborts).aborted:
         raise Aborted(f"{what} was abandoned: a worker failed, or the cell was interrupted.")
+
+
+def abort_descriptor() -> int:
+    """Readable from an abort until the next recovery, for waits that poll descriptors."""
+    return state(_Aborts).reader
 
 
 def on_abort(callback: Callable[[], None]) -> Callable[[], None]:
     """Have `abort` call ``callback``, from any thread. Returns a function that cancels this."""
-    return subscribe(_callbacks, callback)
+    return subscribe(state(_Aborts).on_abort, callback)
+
+
+def on_recovery(callback: Recovery) -> Callable[[], None]:
+    """Have `recover` call ``callback`` with the replaced workers, once groups work again.
+
+    Callbacks run in the order given. Returns a function that cancels this.
+    """
+    return subscribe(state(_Aborts).on_recovery, callback)
+
+
+def recovered(replaced: frozenset[str]) -> None:
+    for callback in list(state(_Aborts).on_recovery):
+        callback(replaced)
 
 
 def subscribe(callbacks: list[Any], callback: Any) -> Callable[[], None]:
@@ -61,18 +87,18 @@ def subscribe(callbacks: list[Any], callback: Any) -> Callable[[], None]:
 def abort(grace: float = 1.0) -> None:
     """Release every wait on this worker, and refuse new ones until `recover`. Thread-safe.
 
-    A shielded block first gets ``grace`` seconds to end by itself.
+    Shielded blocks on other threads first get ``grace`` seconds to end by themselves.
     """
-    global _aborted
-    deadline = time.monotonic() + grace
-    while not _on_main_thread() and _shielded() and time.monotonic() < deadline:
+    own, deadline = state(_Aborts), time.monotonic() + grace
+    others = state(_Shields).depths.copy().keys() - {threading.get_ident()}
+    while any(map(_shielded, others)) and time.monotonic() < deadline:
         time.sleep(0.001)
-    with _lock:
-        if _aborted:
+    with own.lock:
+        if own.aborted:
             return
-        _aborted = True
-        os.write(_abort_writer, b"!")
-        for callback in list(_callbacks):
+        own.aborted = True
+        os.write(own.writer, b"!")
+        for callback in list(own.on_abort):
             try:
                 callback()
             except Exception:  # the other waits must still be released
@@ -81,50 +107,52 @@ def abort(grace: float = 1.0) -> None:
 
 def resume() -> None:
     """Allow waits again."""
-    global _aborted
-    with _lock:
-        if _aborted:
-            os.read(ABORT_FD, 1)
-            _aborted = False
+    own = state(_Aborts)
+    with own.lock:
+        if own.aborted:
+            os.read(own.reader, 1)
+            own.aborted = False
 
 
 class shield:
-    """Defer the stop button until the block ends. Blocks nest."""
+    """Defer the stop button, and briefly an abort, until the block ends. Blocks nest.
+
+    Only the main thread gets signals. On others, such as autograd's, it holds back the abort alone.
+    """
 
     def __enter__(self) -> None:
-        global _depth, _outer_handler, _deferred
-        if not _on_main_thread():
-            return
-        if not _depth:
-            _deferred = False
+        own, thread = state(_Shields), threading.get_ident()
+        depth = own.depths.get(thread, 0)
+        if not depth and thread == _main_thread():
+            own.deferred = False
             # The public functions try each handler as an enum, which costs an exception a call.
-            _outer_handler = _signal.signal(signal.SIGINT, _defer)
-        _depth += 1
+            own.outer_handler = _signal.signal(signal.SIGINT, _defer)
+        own.depths[thread] = depth + 1
 
     def __exit__(self, *exception: object) -> None:
-        global _depth
-        if not _on_main_thread() or not _depth:
+        own, thread = state(_Shields), threading.get_ident()
+        if own.depths.get(thread, 0) > 1:
+            own.depths[thread] -= 1
             return
-        _depth -= 1
-        if not _depth and _signal.getsignal(signal.SIGINT) is _defer:
-            _signal.signal(signal.SIGINT, _outer_handler or _signal.SIG_DFL)
-            if _deferred:
+        own.depths.pop(thread, None)
+        if thread == _main_thread() and _signal.getsignal(signal.SIGINT) is _defer:
+            _signal.signal(signal.SIGINT, own.outer_handler or _signal.SIG_DFL)
+            if own.deferred:
                 signal.raise_signal(signal.SIGINT)
 
 
-def hold(frame: FrameType) -> None:
-    """Shield until `let_go`, or until ``frame`` has ended: for a pair of hooks around a call."""
-    global _holder
-    if _on_main_thread():
-        let_go()
+def shield_frame(frame: FrameType) -> None:
+    """Shield until `unshield_frame` or the end of ``frame``: for a pair of hooks around a call."""
+    if threading.get_ident() == _main_thread():
+        unshield_frame()
         shield().__enter__()
-        _holder = frame
+        state(_Shields).holder = frame
 
 
-def let_go() -> None:
-    global _holder
-    if _holder is not None and _on_main_thread():
-        _holder = None
+def unshield_frame() -> None:
+    own = state(_Shields)
+    if own.holder is not None and threading.get_ident() == _main_thread():
+        own.holder = None
         shield().__exit__()
 
 
@@ -135,19 +163,19 @@ def is_running(frame: FrameType, innermost: FrameType | None) -> bool:
     return innermost is not None
 
 
-def _shielded() -> bool:
-    holder = _holder
-    if holder is None or _depth > 1:
-        return _depth > 0
+def _shielded(thread: int) -> bool:
+    own = state(_Shields)
+    depth, holder = own.depths.get(thread, 0), own.holder
+    if holder is None or depth > 1 or thread != _main_thread():
+        return depth > 0
     return holder in main_stack()
 
 
 def _defer(*_: object) -> None:
-    global _deferred
-    _deferred = True
-    if not _shielded():
-        let_go()
+    state(_Shields).deferred = True
+    if not _shielded(_main_thread()):  # an exception ended the frame before its second hook
+        unshield_frame()
 
 
-def _on_main_thread() -> bool:
-    return threading.get_ident() == threading.main_thread().ident
+def _main_thread() -> int:
+    return threading.main_thread().ident or 0

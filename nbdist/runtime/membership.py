@@ -4,6 +4,7 @@ import json
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
+from nbdist._torch.comm import FOREVER
+from nbdist.runtime.environment import chosen
 from nbdist.runtime.interrupts import check_aborted
+from nbdist.runtime.worker_state import state
 
 if TYPE_CHECKING:
     from nbdist.plan import Workers
@@ -31,6 +35,8 @@ class World:
     host: str
     secret: bytes
     gpus: tuple[int, ...] | None
+    interactive: bool = True  # False in a script, which never recovers
+    timeout: timedelta = FOREVER  # of a wait for other workers
     _cards: dict[str, dict[str, Any]] = field(default_factory=dict, repr=False)
 
     def __repr__(self) -> str:
@@ -53,16 +59,33 @@ class World:
 
     @cached_property
     def nccl(self) -> bool:
-        """Whether every trainer has a GPU of its own."""
+        """Whether GPU tensors go through NCCL, which needs a GPU for each trainer."""
         if not dist.is_nccl_available():
             return False
         if not all(device.startswith("cuda") for device in self.workers.trainers):
             return False
+        return not self.shares_gpus or chosen("NBDIST_SHARED_GPU_NCCL")
+
+    @cached_property
+    def shares_gpus(self) -> bool:
+        return len(set(zip(self._hosts, self.workers.trainers, strict=True))) < len(self._hosts)
+
+    def backend(self, on_gpu: bool) -> str:
+        """What carries trainers' tensors: "nccl", "gloo" or "channel"."""
+        if on_gpu and self.nccl:
+            return "nccl"
+        return "gloo" if self._gloo else "channel"
+
+    @cached_property
+    def _gloo(self) -> bool:
+        return chosen("NBDIST_BACKEND") or len(set(self._hosts)) > 1
+
+    @cached_property
+    def _hosts(self) -> list[str]:
         # Trainers don't change hosts, so a replacement can go by what they announced at first.
         keys = [f"nbdist/0/card/{name}" for name in self.trainers]
         poll(lambda: self.store.check(keys), "Starting")
-        hosts = [json.loads(self.store.get(key))["host"] for key in keys]
-        return len(set(zip(hosts, self.workers.trainers, strict=True))) == len(hosts)
+        return [json.loads(self.store.get(key))["host"] for key in keys]
 
     def same_host(self, name: str) -> bool:
         """Whether worker ``name`` runs on this host."""
@@ -113,24 +136,24 @@ def poll(ready: Callable[[], object], what: str) -> None:
         pause = min(pause * 1.2, 0.02)
 
 
-_world: World | None = None
+class _Membership:
+    world: World | None = None
 
 
 def world() -> World:
     """This worker's view of the cluster."""
-    if _world is None:
+    if (here := state(_Membership).world) is None:
         raise RuntimeError(
             "This process is not an nbdist worker. Run this in a %%distributed cell or with "
             "Cluster.run, or call nbdist.init() first in a script under torchrun."
         )
-    return _world
+    return here
 
 
 def started() -> bool:
     """Whether this process is a worker."""
-    return _world is not None
+    return state(_Membership).world is not None
 
 
 def set_world(new: World | None) -> None:
-    global _world
-    _world = new
+    state(_Membership).world = new

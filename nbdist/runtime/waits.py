@@ -6,22 +6,19 @@ import os
 import re
 import sysconfig
 import threading
+import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from types import FrameType
 
 from nbdist.runtime.deadlock import Wait, WaitState
 from nbdist.runtime.frames import main_stack
-
-# Calls made so far in this epoch, by stream. A stream is a group's collectives, or the transfers
-# from one member to another.
-calls: dict[str, int] = {}
-# Functions that list calls which are outstanding, though no thread is known to wait for them.
-outstanding: list[Callable[[], Iterable[Wait]]] = []
+from nbdist.runtime.interrupts import subscribe
+from nbdist.runtime.worker_state import state
 
 Describe = Callable[[], Iterable[Wait]]
-_current: dict[int, "blocked_on"] = {}
-_serials = itertools.count(1)
+# How long the main thread must stay on one instruction to count as waiting for the GPU.
+_STILL_SECONDS = 0.3
 _LIBRARIES = (
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
     *{sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")},
@@ -30,25 +27,34 @@ _LIBRARIES = (
 )
 
 
+class _Waits:
+    def __init__(self) -> None:
+        self.calls: dict[str, int] = {}
+        self.current: dict[int, blocked_on] = {}  # by thread
+        self.serials = itertools.count(1)
+        self.outstanding: list[Describe] = []
+        self.stillness: tuple[object, float] = (None, 0.0)  # where the cell was, and since when
+
+
 class blocked_on:
     """Mark this thread as waiting. ``describe`` runs only if somebody asks for what."""
 
-    __slots__ = ("_outer", "describe", "serial")
+    __slots__ = ("_current", "_outer", "describe", "serial")
 
     def __init__(self, describe: Describe) -> None:
-        self.describe = describe
-        self.serial = next(_serials)
+        own = state(_Waits)
+        self.describe, self.serial, self._current = describe, next(own.serials), own.current
 
     def __enter__(self) -> None:
         thread = threading.get_ident()
-        self._outer = _current.get(thread)
-        _current[thread] = self
+        self._outer = self._current.get(thread)
+        self._current[thread] = self
 
     def __exit__(self, *exception: object) -> None:
         if self._outer is None:
-            _current.pop(threading.get_ident(), None)
+            self._current.pop(threading.get_ident(), None)
         else:
-            _current[threading.get_ident()] = self._outer
+            self._current[threading.get_ident()] = self._outer
 
 
 def waiting(what: str, on: Sequence[str] = (), served: bool = False) -> blocked_on:
@@ -61,31 +67,57 @@ def waiting(what: str, on: Sequence[str] = (), served: bool = False) -> blocked_
     return blocked_on(lambda: [Wait(what, tuple(on), served=served)])
 
 
+def report_outstanding(source: Describe) -> Callable[[], None]:
+    """``source`` lists launched calls that no thread is known to wait for. Returns a canceller."""
+    return subscribe(state(_Waits).outstanding, source)
+
+
+def call_counts() -> dict[str, int]:
+    """Calls in this epoch by stream: a group's collectives, or one member's sends to another."""
+    return state(_Waits).calls
+
+
 def count_call(stream: str) -> int:
+    calls = state(_Waits).calls
     calls[stream] = number = calls.get(stream, 0) + 1
     return number
 
 
 def forget() -> None:
     """Start a new epoch."""
-    calls.clear()
-    _current.pop(threading.get_ident(), None)
+    state(_Waits).calls.clear()
+    state(_Waits).current.pop(threading.get_ident(), None)
 
 
 def wait_state() -> WaitState:
     """What the running cell waits for. Thread-safe."""
-    main = threading.main_thread().ident or 0
+    own, main = state(_Waits), threading.main_thread().ident or 0
     # Autograd's device threads work for the cell, and are the only ones that Python didn't start.
     background = {t.ident for t in threading.enumerate() if not t.name.startswith("Dummy")} - {main}
     waits = [
         replace(wait, serial=block.serial)
-        for thread, block in _current.copy().items()
+        for thread, block in own.current.copy().items()
         if thread not in background
         for wait in block.describe()
     ]
-    waits += [wait for source in outstanding for wait in source()]
-    line = user_line(main_stack()) if waits else ""
-    return WaitState(tuple(replace(wait, line=wait.line or line) for wait in waits), calls.copy())
+    launched, calls = [wait for source in own.outstanding for wait in source()], own.calls.copy()
+    if not waits and not launched:
+        return WaitState((), calls)
+    stack = main_stack()
+    if not waits and stack and _is_still((id(stack[0]), stack[0].f_lasti, launched, calls)):
+        # A host sync such as `x.item()` can't be seen. But it is what holds a thread still while
+        # the GPU's stream waits for a collective, and on gloo that same call would have blocked.
+        syncing = stack[0].f_code.co_name == "synchronize"
+        launched = [replace(wait, blocked=wait.holds_stream or syncing) for wait in launched]
+    line = user_line(stack)
+    return WaitState(tuple(replace(w, line=w.line or line) for w in (*waits, *launched)), calls)
+
+
+def _is_still(where: object) -> bool:
+    own, now = state(_Waits), time.monotonic()
+    if own.stillness[0] != where:
+        own.stillness = where, now
+    return now - own.stillness[1] >= _STILL_SECONDS
 
 
 def user_line(stack: Sequence[FrameType]) -> str:

@@ -12,6 +12,9 @@ import numpy as np
 KINDS = ("parameter", "gradient", "activation", "optimizer", "other")
 PHASES = ("forward", "backward", "update", "move", "other")
 
+# The ``backend`` of `links` for each backend of nbdist's own groups. "gloo" is for users' calls.
+BYTE_MODELS = {"channel": "nbdist", "gloo": "nbdist-gloo", "nccl": "nccl"}
+
 Size = int | tuple[int, ...]
 
 
@@ -55,13 +58,20 @@ def tree_parent(member: int, count: int, root: int) -> int:
 def links(op: str, count: int, size: Size, root: int = 0, backend: str = "nbdist") -> Links:
     """The links that carry one tensor through ``op`` among ``count`` members.
 
-    They are exact for nbdist's own sockets and for "gloo". NCCL picks its own routes, and is
+    They are exact for nbdist's own sockets and for gloo. NCCL picks its own routes, and is
     modelled by the same rings.
     """
     member = np.arange(count)
     before = (member - 1) % count
     if backend == "gloo" and op in ("all_reduce", "reduce_scatter", "reduce"):
         return _gloo_reduction(op, count, size, root)
+    if backend == "nbdist-gloo" and op == "all_reduce":
+        return _gloo_reduction(op, count, size, root)
+    if backend == "nbdist-gloo" and op in ("all_gather", "reduce_scatter"):  # an all-to-all
+        src, dst = np.nonzero(member[:, None] != member)
+        pieces = np.broadcast_to(np.asarray(size, dtype=np.int64), count)
+        moved = pieces[src if op == "all_gather" else dst]
+        return Links(src, dst, moved, moved)
     if op == "reduce":  # a chain that ends at the root
         dst = member[before != root]
         whole = np.full(count - 1, size)

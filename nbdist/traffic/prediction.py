@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nbdist.traffic.links import Label, Size, links
+from nbdist.traffic.links import BYTE_MODELS, Label, Size, links
 from nbdist.traffic.table import ROW, Table, Words, concatenate, link_rows
 from nbdist.traffic.traffic import Traffic
 
@@ -14,9 +14,13 @@ Many = str | Sequence[str]
 
 
 class Prediction:
-    """``workers`` gives each worker's default device. Each call costs little per device."""
+    """``workers`` gives each worker's default device. Each call costs little per device.
 
-    def __init__(self, workers: Mapping[str, str]) -> None:
+    ``backend`` carries the trainers' collectives: "channel", "gloo" or "nccl".
+    """
+
+    def __init__(self, workers: Mapping[str, str], backend: str = "channel") -> None:
+        self._model = BYTE_MODELS[backend]
         self._workers = dict(workers)
         self._words = Words()
         self._parts: list[np.ndarray] = []
@@ -92,7 +96,7 @@ class Prediction:
     ) -> np.ndarray:  # fmt: skip
         members, devices = self._groups[key]
         on_gpus = self._words.get("cpu", -1) not in devices
-        one = links(op, members.shape[1], size, root)
+        one = links(op, members.shape[1], size, root, self._model)
         scaled = one._replace(bytes=one.bytes * times, payload=one.payload * times)
         codes = {"kind": self._words[kind], "phase": self._words[phase], "op": self._words[op]}
         first = link_rows(scaled, members, devices, modelled=on_gpus, **codes)

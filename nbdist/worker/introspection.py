@@ -4,12 +4,13 @@ import linecache
 import os
 import re
 import sys
-from types import TracebackType
+from types import ModuleType, TracebackType
 from typing import Any
 
 import psutil
 
 from nbdist import comm
+from nbdist.runtime import snapshots
 from nbdist.runtime.frames import main_stack
 from nbdist.worker.parts import this_worker
 
@@ -45,9 +46,15 @@ def _is_cell(path: str) -> bool:
 
 
 def complete(line: str, cursor: int) -> tuple[str, list[str]]:
-    if this_worker().tasks.busy and re.search(r"\._?grad[.\[]\S*$", line[:cursor]):
-        return "", []  # reading a gradient beside training can crash: see nbdist.runtime.memory
-    text, matches = this_worker().shell.complete("", line, cursor)
+    shell = this_worker().shell
+    with snapshots.borrow_tensors() as borrowed:
+        if not borrowed:  # follow no attribute or index that may lead to a live tensor
+            line = re.findall(r"[\w.]*$", line[:cursor])[0]
+            first, *rest = line.split(".")
+            if not first or (rest[1:] and not isinstance(shell.user_ns.get(first), ModuleType)):
+                return "", []
+            cursor = len(line)
+        text, matches = shell.complete("", line, cursor)
     return text, list(matches)
 
 

@@ -117,7 +117,7 @@ def end() -> None:
 
 def backends() -> str:
     here = comm.world()
-    own = "nccl" if here.nccl else "channel"
+    own = here.backend(on_gpu=here.device.type == "cuda")
     return f"Backend: {own} for jobs, {dist.get_backend()} for torch.distributed."
 
 

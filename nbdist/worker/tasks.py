@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Any
 
 from nbdist import comm
+from nbdist.runtime import snapshots
 from nbdist.runtime.boundary import Position
 from nbdist.worker import failures
 from nbdist.worker.messages import CellProgress, Failure
@@ -158,7 +159,6 @@ class Tasks:
             return
         task = self._stack[0]
         armed, task.armed = task.armed, False
-        comm.memory.take_stock(only_if_due=True)
         with self._lock:
             steps, forwards = task.position
             task.position = Position(steps + 1, 0) if stepped else Position(steps, forwards + 1)
@@ -189,10 +189,10 @@ class Tasks:
             return
         outer = self._streams.begin(task.id)
         self._stack.append(task)
-        comm.memory.set_idle(False)
+        snapshots.set_idle(False)
         value, failure = self._attempt(task)
         self._stack.pop()
-        comm.memory.set_idle(not self._stack)
+        snapshots.set_idle(not self._stack)
         self._streams.flush()
         if self._stack or not task.is_cell:
             self._streams.task = outer  # a cell keeps the output of the threads that it leaves

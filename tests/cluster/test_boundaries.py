@@ -143,25 +143,29 @@ import threading
 model = torch.nn.Sequential(*(torch.nn.Linear(8, 8, bias=False) for _ in range(20)))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
 job, stop, weight = None, False, model[0].weight
+stepped = threading.Event()
 
 def train():
     while not stop:
         model(torch.ones(8)).sum().backward()
         optimizer.step()
         optimizer.zero_grad()
+        stepped.set()
 """
 
 
 @pytest.mark.parametrize(
-    ("start", "held"),
+    "start",
     [
-        ("train()", 20 * 8 * 8 * 4),
-        ("job = nbdist.distribute(model, optimizer); train()", 20 * 8 * 8 * 4),
-        ("thread = threading.Thread(target=train); thread.start()", 0),
+        "train()",
+        "job = nbdist.distribute(model, optimizer); train()",
+        "thread = threading.Thread(target=train); thread.start(); stepped.wait()",
+        "job = nbdist.distribute(model, optimizer)\n"
+        "thread = threading.Thread(target=train); thread.start(); stepped.wait()",
     ],
-    ids=["plain", "job", "thread"],
+    ids=["plain", "job", "thread", "job-thread"],
 )
-def test_watching_a_trainer_does_not_race_with_zero_grad(cluster, start, held):
+def test_watching_a_trainer_does_not_race_with_zero_grad(cluster, start):
     def memory():
         return cluster.ask("nbdist.runtime.memory:measure", on=0)["trainer0"]
 
@@ -170,10 +174,11 @@ def test_watching_a_trainer_does_not_race_with_zero_grad(cluster, start, held):
     run = cluster.run(start, background=True)
     cluster.gather("stop")
     seen = [memory() for _ in range(100)]
-    if held:
-        assert cluster.complete(line := "weight.grad.ab", len(line))[1] == []
-        assert ".grad" in cluster.complete(line := "weight.gr", len(line))[1]
+    assert cluster.complete(line := "weight.data.ab", len(line))[1] == []
+    assert ".grad" in cluster.complete(line := "weight.gr", len(line))[1]
+    assert ".Linear" in cluster.complete(line := "torch.nn.Lin", len(line))[1]
     cluster.push(stop=True)
     run.wait(60)
     cluster.run("if 'thread' in dir(): thread.join(); del thread\ndel model, optimizer")
-    assert {one.get(("cpu", "parameter"), 0) - before for one in seen} == {held}
+    assert {one.get(("cpu", "parameter"), 0) - before for one in seen} == {20 * 8 * 8 * 4}
+    assert ".abs" in cluster.complete(line := "weight.data.ab", len(line))[1]

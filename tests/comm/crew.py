@@ -12,6 +12,7 @@ import cloudpickle
 
 from nbdist import comm
 from nbdist.plan import Workers
+from nbdist.runtime import snapshots
 
 DEADLINE = 170
 
@@ -37,26 +38,30 @@ def _answer(connection, interruptible):
                     signal.signal(signal.SIGINT, signal.default_int_handler)
                 function, args = cloudpickle.loads(request)
                 if interruptible:
-                    comm.memory.set_idle(False)
+                    snapshots.set_idle(False)
                     comm.begin_cell()
                 result = function(*args)
             finally:
                 if interruptible:
                     signal.signal(signal.SIGINT, signal.SIG_IGN)
-                    comm.memory.set_idle(True)
+                    snapshots.set_idle(True)
         except BaseException as error:
             result = Failed(error)
         connection.send_bytes(cloudpickle.dumps(result))
 
 
-def _main(name, workers, folder, epoch, main, side):
+def _main(name, workers, folder, epoch, backend, main, side):
     import torch
     import torch.distributed as dist
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     torch.set_num_threads(1)
     store = dist.FileStore(os.path.join(folder, "store"))
-    comm.start(name, workers, store, "cpu", private_dir=folder, epoch=epoch)
+    os.environ["NBDIST_BACKEND"] = "gloo" if backend == "gloo" else ""
+    host = f"host of {name}" if backend == "hosts" and name == "trainer1" else "the host"
+    if host != "the host":
+        os.makedirs(folder := os.path.join(folder, name), exist_ok=True)
+    comm.start(name, workers, store, "cpu", private_dir=folder, epoch=epoch, host=host)
     threading.Thread(target=_answer, args=(side, False), daemon=True).start()
     _answer(main, True)
 
@@ -82,7 +87,10 @@ def _flag(name):
 
 
 class Crew:
-    def __init__(self, trainers, servers, folder):
+    """``backend`` is "channel", "gloo", or "hosts": as if trainer1 were on another host."""
+
+    def __init__(self, trainers, servers, folder, backend="channel"):
+        self.backend = backend
         self.workers = Workers.of(trainers, servers)
         self.trainers = list(self.workers.names[:trainers])
         self.folder, self.epoch = str(folder), 0
@@ -93,7 +101,7 @@ class Crew:
     def spawn(self, name, epoch=0):
         context = multiprocessing.get_context("spawn")
         (self.main[name], main), (self.side[name], side) = context.Pipe(), context.Pipe()
-        args = (name, self.workers, self.folder, epoch, main, side)
+        args = (name, self.workers, self.folder, epoch, self.backend, main, side)
         self.processes[name] = context.Process(target=_main, args=args, daemon=True)
         self.processes[name].start()
 

@@ -69,7 +69,6 @@ def diagnosed(crew, work, idle=()):
         (lambda: dist.recv(torch.ones(2), 2), "recv of 2 float32"),
         (lambda: dist.new_group(), "new_group"),
         (lambda: comm.group([0, 1, 2]).share(b"", "the vote"), "the vote"),
-        (lambda: comm.group([0, 1, 2]).all_reduce(torch.ones(2), None).wait(), "all_reduce"),
     ],
 )
 def test_a_skipped_call_is_diagnosed_with_its_line(crew, work, words):
@@ -77,6 +76,20 @@ def test_a_skipped_call_is_diagnosed_with_its_line(crew, work, words):
     assert f"trainer0 waits in {words}" in found
     assert f"line {work.__code__.co_firstlineno}" in found
     assert "trainer2 has finished" in found
+
+
+def test_a_skipped_call_of_nbdists_own_is_diagnosed(each_crew):
+    def add():
+        comm.group([0, 1, 2], "skipped").all_reduce(torch.ones(2), None).wait()
+
+    def receive():
+        comm.group([0, 1, 2], "skipped").exchange({}, {2: torch.ones(2)}, None).wait()
+
+    for work, words in (add, "all_reduce(sum) of 2"), (receive, "a receive"):
+        found = diagnosed(each_crew, work, idle={"trainer2"})
+        assert f"trainer0 waits in {words}" in found and "trainer2 has finished" in found
+        assert f"line {work.__code__.co_firstlineno + 1}" in found
+        each_crew.run(add)
 
 
 @pytest.mark.parametrize("kind", ["ddp-unused", "tp"])

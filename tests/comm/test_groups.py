@@ -1,3 +1,4 @@
+import contextlib
 import random
 from unittest import mock
 
@@ -5,9 +6,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import nbdist
 from nbdist import comm
 from nbdist.comm import World, rounds
-from nbdist.comm.wire import Listener
+from nbdist.comm.wire import ChannelSockets
 from nbdist.plan import Workers
 
 EVERYONE = ["trainer0", "trainer1", "trainer2", "ps0"]
@@ -19,11 +21,12 @@ def values(member, count, dtype, seed):
     return torch.randint(0, 30, (count,), generator=generator).to(dtype)
 
 
-def random_operations(seed):
+def random_operations(seed, workers):
     """Launch operations in batches, wait in any order, and compare with plain torch."""
     draw, me, checked = random.Random(seed), comm.world().name, 0
-    for case in range(40):
-        members = draw.sample(EVERYONE, draw.randint(1, 4))
+    choices = [draw.sample(workers, size) for size in (1, 2, 2, 3, 3, len(workers))]
+    for case in range(30):
+        members = draw.choice(choices)
         dtype, root = draw.choice(DTYPES), draw.randrange(len(members))
         sizes = [draw.choice([0, 1, 7, 5000, 300_000 * (case % 4 == 0)]) for _ in members]
         op = draw.choice(["sum", "max", "min"])
@@ -59,11 +62,15 @@ def random_operations(seed):
     return checked
 
 
-def test_operations_equal_plain_torch(crew):
-    assert all(crew.run(random_operations, 0, on=EVERYONE))
+def test_operations_equal_plain_torch(each_crew):
+    assert all(each_crew.run(random_operations, 0, each_crew.trainers))
 
 
-def test_awkward_tensors(crew):
+def test_servers_can_be_members(crew):
+    assert all(crew.run(random_operations, 1, EVERYONE, on=EVERYONE))
+
+
+def test_awkward_tensors(each_crew):
     def work():
         g = comm.group([0, 1, 2])
         strided = (torch.arange(6.0).view(2, 3) * g.rank).t()
@@ -78,10 +85,10 @@ def test_awkward_tensors(crew):
         parameter.untyped_storage().resize_(8)  # ZeRO frees storage this way
         return strided.tolist(), parameter.item(), flags.tolist(), inferred_sum
 
-    assert crew.run(work) == [([[0, 9], [3, 12], [6, 15]], 3, [True, False], 300_000)] * 3
+    assert each_crew.run(work) == [([[0, 9], [3, 12], [6, 15]], 3, [True, False], 300_000)] * 3
 
 
-def test_operations_finish_while_nobody_waits(crew):
+def test_operations_finish_while_nobody_waits(each_crew):
     def work():
         g, tensor = comm.group([0, 1, 2]), torch.ones(2_000_000)
         pending = g.all_reduce(tensor, None)
@@ -91,7 +98,47 @@ def test_operations_finish_while_nobody_waits(crew):
         pending.wait()
         return tensor.unique().tolist()
 
-    assert crew.run(work) == [[3.0]] * 3
+    assert each_crew.run(work) == [[3.0]] * 3
+
+
+def test_the_backend_is_the_one_that_was_chosen(each_crew):
+    def work():
+        cpu = torch.device("cpu")
+        return comm.group([0, 1, 2]).backend_name(cpu), comm.group(EVERYONE).backend_name(cpu)
+
+    expected = "channel" if each_crew.backend == "channel" else "gloo"
+    assert each_crew.run(work) == [(expected, "channel")] * 3
+
+
+def test_a_bad_choice_of_backend_is_refused_before_any_worker_starts(monkeypatch):
+    monkeypatch.setenv("NBDIST_BACKEND", "mpi")
+    with pytest.raises(ValueError, match=r"NBDIST_BACKEND is 'mpi'\. Set it to 'gloo'"):
+        nbdist.Cluster(2, device="cpu", namespace={})
+
+
+def test_only_shares_count_as_exchanges(each_crew):
+    def work():
+        g, before = comm.group([0, 1, 2], "counted"), comm.exchanges()
+        g.all_reduce(torch.ones(2), None).wait()
+        g.share_object(None, "a test")
+        comm.group([comm.world().name]).share(b"", "alone")
+        return comm.exchanges() - before
+
+    assert each_crew.run(work) == [1] * 3
+
+
+def test_a_transfer_needs_no_third_member_and_checks_its_size(each_crew):
+    def work(room):
+        g, tensor = comm.group([2, 0, 1], "two ends"), torch.zeros(room)
+        ends = ({1: torch.ones(3)}, {}) if g.rank == 2 else ({}, {2: tensor})
+        g.exchange(*ends, None).wait()
+        return tensor.tolist()
+
+    for room in 2, 4:
+        results = each_crew.attempt(work, room, on=["trainer0", "trainer1"])
+        texts = [one.text for one in results if getattr(one, "type", "") == "Mismatch"]
+        assert texts and "12 bytes" in texts[0], results
+    assert each_crew.run(work, 3, on=["trainer0", "trainer1"]) == [[1] * 3, [0] * 3]
 
 
 def test_only_the_two_ends_take_part_in_a_transfer(crew):
@@ -121,17 +168,17 @@ def test_share_in_large_groups(count):
     ("count", "dtype", "words"),
     [(5, torch.float32, "5 float32"), (4, torch.int32, "4 int32")],
 )
-def test_a_mismatch_is_an_error_and_the_next_sum_is_right(crew, count, dtype, words):
+def test_a_mismatch_is_an_error_and_the_next_sum_is_right(each_crew, count, dtype, words):
     def work(mismatch):
         g = comm.group([0, 1, 2])
         tensor = torch.ones(count, dtype=dtype) if mismatch and g.rank == 1 else torch.ones(4)
         g.all_reduce(tensor, None).wait()
         return tensor.tolist()
 
-    failures = crew.attempt(work, True)
+    failures = each_crew.attempt(work, True)
     assert {failure.type for failure in failures} <= {"Mismatch", "Aborted"}
     assert any(failure.type == "Mismatch" and words in failure.text for failure in failures)
-    assert crew.run(work, False) == [[3.0] * 4] * 3
+    assert each_crew.run(work, False) == [[3.0] * 4] * 3
 
 
 def test_bad_arguments_are_refused_before_anything_is_sent(crew):
@@ -157,40 +204,11 @@ def test_outside_a_worker_the_error_says_what_to_do():
         comm.world()
 
 
-def test_the_nccl_path_with_gloo_standing_in(crew):
-    def work():
-        def gloo(store, rank, size):
-            return dist.ProcessGroupGloo(store, rank, size)
-
-        g, rank = comm.group([0, 1, 2], "stand-in"), dist.get_rank()
-        strided, copied = torch.full((2, 2), float(rank)).t()[0], torch.tensor([rank])
-        gathered, piece, passed = torch.empty(3), torch.empty(1), torch.empty(2, 2).t()
-        with (
-            mock.patch("nbdist._torch.comm.nccl_backend", gloo),
-            mock.patch("nbdist.comm.nccl.nccl_backends", []),
-            mock.patch.object(g, "_uses_nccl", lambda tensor: True),
-        ):
-            assert g.blocks(copied)
-            g.all_reduce(strided, None, "max").wait()
-            assert not g.blocks(copied)
-            g.broadcast(copied, 1, None).wait()
-            g.all_gather(gathered, torch.tensor([float(rank)]), [1, 1, 1], None).wait()
-            g.reduce_scatter(piece, torch.arange(3.0), [1, 1, 1], None).wait()
-            sent = torch.arange(4.0).view(2, 2) + rank
-            g.exchange({(rank + 1) % 3: sent}, {(rank - 1) % 3: passed}, None).wait()
-        g.share(b"", "the end")
-        return [one.tolist() for one in (strided, copied, gathered, piece, passed[0])]
-
-    for rank, (*same, piece, passed) in enumerate(crew.run(work)):
-        assert same == [[2, 2], [1], [0, 1, 2]]
-        assert (piece, passed) == ([3 * rank], [(rank - 1) % 3, (rank - 1) % 3 + 1])
-
-
 @pytest.mark.parametrize("secret", [b"right", b"wrong"])
 def test_a_connection_needs_the_secret(tmp_path, secret):
     store, workers = dist.HashStore(), Workers.of(2)
     listeners = [
-        Listener(
+        ChannelSockets(
             World(
                 name, workers, store, torch.device("cpu"), tmp_path, 0, "127.0.0.1", "h", key, None
             )
@@ -203,7 +221,8 @@ def test_a_connection_needs_the_secret(tmp_path, secret):
         with listeners[1].connect("stream", "trainer0") as connection:
             if secret == b"wrong":
                 connection.settimeout(60)
-                assert connection.recv(1) == b""
+                with contextlib.suppress(ConnectionResetError):  # closed with the hello unread
+                    assert connection.recv(1) == b""
             else:
                 listeners[0].await_arrival("stream", "trainer1", 60)
             taken = listeners[0].take("stream", "trainer1")

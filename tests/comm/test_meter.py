@@ -68,11 +68,13 @@ def sharded(model):
     return fully_shard(model)
 
 
-def private(op):
-    g, sizes = comm.group([2, "ps0", 0, 1]), [MIB // 4, MIB // 2, 0, MIB // 4]
+def private(op, members):
+    g = comm.group(members)
+    sizes = {2: [1, 3], 3: [1, 3, 0], 4: [1, 2, 0, 1]}[g.size]
+    sizes = [size * MIB // 4 for size in sizes]
     pieces = Label("parameter", "forward", (("w", tuple(4 * size for size in sizes)),))
     whole, own = Label("gradient", "backward", (("w", 4 * MIB),)), torch.ones(sizes[g.rank])
-    ends = {(g.rank + 1) % 4: mib(4)}, {(g.rank - 1) % 4: mib(4)}
+    ends = {(g.rank + 1) % g.size: mib(4)}, {(g.rank - 1) % g.size: mib(4)}
     arguments = {
         "all_reduce": (mib(4), whole),
         "broadcast": (mib(4), 1, whole),
@@ -107,16 +109,25 @@ PRIVATE = ["all_reduce", "broadcast", "all_gather", "reduce_scatter", "exchange"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's TCP counters")
-@pytest.mark.parametrize("case", [*STOCK, *(f"private-{op}" for op in PRIVATE)])
+@pytest.mark.parametrize("case", STOCK)
 def test_each_pairs_bytes_are_within_two_percent_of_the_sockets(crew, case):
+    compare_with_sockets(crew, STOCK[case])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's TCP counters")
+@pytest.mark.parametrize("op", PRIVATE)
+def test_so_are_those_of_nbdists_own_groups(each_crew, op):
+    trainers = ["trainer2", "trainer0", "trainer1"]
+    for members in ["trainer2", "ps0", *trainers[1:]], trainers, trainers[1:]:
+        compare_with_sockets(each_crew, private, op, members, on=members)
+
+
+def compare_with_sockets(crew, work, *args, on=None):
     def count():
         return dict(zip(EVERYONE, crew.ask(counters.received, on=EVERYONE), strict=True))
 
     before = count()
-    if case in STOCK:
-        traffic = metered(crew, STOCK[case])
-    else:
-        traffic = metered(crew, private, case.removeprefix("private-"), on=EVERYONE)
+    traffic = metered(crew, work, *args, on=on)
     actual = counters.between(before, count())
     large = {pair: size for pair, size in actual.items() if size > MIB / 20}
     assert large
@@ -125,7 +136,7 @@ def test_each_pairs_bytes_are_within_two_percent_of_the_sockets(crew, case):
     )
 
 
-def test_a_prediction_equals_the_measurement(crew):
+def test_a_prediction_equals_the_measurement(each_crew):
     labels = {
         "all_reduce": Label("gradient", "backward", (("a", 28), ("b", 4))),
         "all_gather": Label("parameter", "forward", (("a", (4, 0, 8)), ("b", (4, 8, 8)))),
@@ -140,10 +151,12 @@ def test_a_prediction_equals_the_measurement(crew):
         g.all_reduce(torch.ones(8), None).wait()
         g.share(b"not recorded", "a test")
 
-    prediction = Prediction(dict.fromkeys(EVERYONE, "cpu"))
+    prediction = Prediction(
+        dict.fromkeys(EVERYONE, "cpu"), "channel" if each_crew.backend == "channel" else "gloo"
+    )
     for op, label in labels.items():
         prediction.collective(op, [[0, 1, 2]], label)
-    measured, columns = metered(crew, work), ("src", "dst", "kind", "phase", "tensor", "op")
+    measured, columns = metered(each_crew, work), ("src", "dst", "kind", "phase", "tensor", "op")
     assert measured.by(*columns) == prediction.build().by(*columns)
     assert measured.by("kind") == {"gradient": 2 * 2 * 32, "parameter": 2 * 32}
 

@@ -1,3 +1,4 @@
+import gc
 import os
 import random
 import threading
@@ -9,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from nbdist import comm
+from nbdist.comm import communicator
 from tests.comm import models
 from tests.comm.crew import Crew, Failed
 from tests.comm.models import rank_sum
@@ -53,11 +55,63 @@ def test_training_goes_on_as_if_nothing_had_failed(crew, kind):
         torch.testing.assert_close(weights, models.reference(kind, range(taken + 3), 3))
 
 
+def gloos():
+    return [one.backends["cpu"] for one in communicator.every()]
+
+
+def kept_backends():
+    before = models.kept.pop("backends")
+    return [any(one is other for other in gloos()) for one in before]
+
+
+def own_sum():
+    total = torch.tensor([10.0 ** dist.get_rank()])
+    comm.group([0, 1, 2]).all_reduce(total, None).wait()
+    return total.item()
+
+
+def test_an_error_with_nothing_in_flight_rebuilds_no_group(each_crew):
+    def work(size):
+        models.kept["backends"] = gloos()
+        dist.all_reduce(torch.ones(size))  # the calls of an earlier epoch must not be compared
+        if dist.get_rank() < 2:
+            dist.send(torch.ones(1), 0) if dist.get_rank() else dist.recv(torch.ones(1), 1)
+        own_sum()
+        comm.group([0, 1, 2]).share(b"", "all have finished")
+        raise NameError("mine")
+
+    for size in 1, 2, 3:
+        each_crew.attempt(work, size)
+        assert all(kept and all(kept) for kept in each_crew.run(kept_backends))
+    assert each_crew.run(rank_sum) == each_crew.run(own_sum) == [111] * 3
+
+
+def test_only_the_group_with_a_call_in_flight_is_rebuilt(each_crew):
+    def work():
+        models.kept["backends"] = gloos()
+        if dist.get_rank() == 0:
+            dist.all_reduce(torch.ones(1), async_op=True)
+        comm.group([0, 1, 2]).share(b"", "it is in flight")
+        raise NameError("mine")
+
+    each_crew.attempt(work)
+    assert [kept.count(False) for kept in each_crew.run(kept_backends)] == [1] * 3
+    assert each_crew.run(rank_sum) == [111] * 3
+
+
 def resources():
+    """Descriptors and threads, once the threads that close and free the old groups have ended."""
+    deadline, transient = time.monotonic() + 30, ("nbdist-close", "nbdist-free", "nbdist-wait")
+    while any(thread.name in transient for thread in threading.enumerate()):
+        assert time.monotonic() < deadline, threading.enumerate()
+        time.sleep(0.01)
+    gc.collect()  # as a worker does: tracebacks hold the old groups in cycles
+    time.sleep(0.02)  # Python counts a thread as ended just before the system does
     return psutil.Process().num_fds(), psutil.Process().num_threads()
 
 
-def test_random_interrupts_leave_models_whole_and_leak_nothing(crew):
+@pytest.mark.parametrize("backend", ["channel", "gloo"])
+def test_random_interrupts_leave_models_whole_and_leak_nothing(crews, crew, backend):
     def loop(kind):
         if kind == "large":  # so that interrupts fall in the middle of messages
             while True:
@@ -65,7 +119,7 @@ def test_random_interrupts_leave_models_whole_and_leak_nothing(crew):
                 comm.group([0, 1, 2]).all_reduce(torch.ones(500_000), None).wait()
         models.train(kind, range(models.steps_taken(kind), 10**9))
 
-    draw, used = random.Random(0), []
+    draw, used, crew = random.Random(0), [], crews(backend)
     for kind in ("ddp", "fsdp"):
         crew.run(models.build, kind)
     for kind in ["ddp", "fsdp", "large"] * int(os.environ.get("NBDIST_SOAK", 4)):
@@ -74,16 +128,16 @@ def test_random_interrupts_leave_models_whole_and_leak_nothing(crew):
         crew.interrupt()
         assert {one.type for one in crew.results()} <= {"KeyboardInterrupt", "Aborted"}
         crew.recover()
-        assert crew.run(rank_sum) == [111] * 3
+        assert crew.run(rank_sum) == crew.run(own_sum) == [111] * 3
+        crew.recover()  # what a repair connects depends on where the interrupt fell
         used.append(crew.run(resources))
     for kind in ("ddp", "fsdp"):
         [taken] = set(crew.run(models.steps_taken, kind))
         crew.run(models.train, kind, range(taken, taken + 2))
         first, *others = crew.run(models.weights, kind)
         assert all(torch.equal(first, other) for other in others)
-    # A leak adds to every round of three recoveries. Helper threads come and go by one or two.
-    lows = torch.tensor(used).flatten(1).unflatten(0, (-1, 3)).amin(1)
-    assert lows.diff(dim=0).amin(0).max() <= 0, lows
+    # A group's first substitute comes on top of the closed original, which models still hold.
+    assert (torch.tensor(used[3:]) <= torch.tensor(used[2])).all(), used
 
 
 def test_a_shield_defers_the_stop_button(crew):
@@ -110,7 +164,8 @@ def test_the_stop_button_works_after_a_caught_error_in_a_step(crew):
         with pytest.raises(RuntimeError, match="sparse"):
             torch.optim.Adam([parameter]).step()
         models.kept["caught"] = True
-        time.sleep(600)
+        while True:  # a signal just before a sleep does not end it
+            time.sleep(0.01)
 
     crew.begin(work)
     crew.await_flag("caught")

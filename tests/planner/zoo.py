@@ -158,7 +158,7 @@ def held(traffic):
 def measure_and_predict(cluster, build, optimize, plan, limit=None, autocast=False, steps=3):
     """The third step as the meter saw it, and its explanation."""
     # The meter also counts the plain models that earlier tests have left.
-    cluster.run("from nbdist.compat import optimizer_hooks; optimizer_hooks.progress.clear()")
+    cluster.run("from nbdist.compat import optimizer_hooks; optimizer_hooks.progress().clear()")
     cluster.reset_traffic()
     cluster.call(train, build, optimize, plan, steps, limit, autocast)
     model, example = build()

@@ -32,8 +32,8 @@ dist.destroy_process_group()
 sys.exit(0)
 """
 BRIEF = """
-import sys, torch, nbdist
-run = nbdist.init(ps=int(sys.argv[1]), device="cpu")
+import os, sys, time, torch, nbdist
+run = nbdist.init(ps=int(sys.argv[1]), device="cpu", timeout=float(os.environ.get("LIMIT", 600)))
 model = torch.nn.Linear(2, 2)
 optimizer = torch.optim.SGD(model.parameters(), 0.1)
 nbdist.distribute(model, optimizer)
@@ -97,6 +97,27 @@ def test_nodes_with_different_secrets_are_told_so():
 def test_a_trainer_that_leaves_early_ends_the_run(tmp_path, servers, mishap, message):
     status, output = torchrun(write(tmp_path, BRIEF), 2 + servers, servers, mishap)
     assert status != 0 and message in output and "trained on" not in output, output
+
+
+@pytest.mark.parametrize(
+    ("mishap", "env", "message"),
+    [
+        ("torch.distributed.barrier()", {}, "trainer1 waits in barrier for trainer0"),
+        ("torch.distributed.barrier()", {"NBDIST_BACKEND": "gloo"}, "Deadlock"),
+        ("time.sleep(600)", {"LIMIT": "8"}, "That has lasted 8 seconds"),
+    ],
+    ids=["deadlock", "deadlock-gloo", "hang"],
+)
+@pytest.mark.slow
+def test_a_hang_in_mid_run_ends_the_script(tmp_path, mishap, env, message):
+    status, output = torchrun(write(tmp_path, BRIEF), 2, 0, mishap, **env)
+    assert status != 0 and message in output and "trained on" not in output, output
+
+
+@pytest.mark.parametrize("timeout", [0, -1, "10", float("nan")])
+def test_a_bad_timeout_is_refused(timeout):
+    with pytest.raises(ValueError, match="timeout is a number of seconds"):
+        nbdist.init(timeout=timeout)
 
 
 @pytest.mark.slow

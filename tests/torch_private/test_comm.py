@@ -1,6 +1,7 @@
 """What needs several ranks (gloo's routes, recovery of DDP and FSDP2) is in tests/comm."""
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
@@ -29,7 +30,7 @@ def test_every_c10d_op_that_takes_a_group_is_interposed():
 def test_the_interposer_can_send_a_call_to_another_group(alone):
     kinds = {device: one.name() for device, one in private.backends(alone).items()}
     other = private.build_group(dist.HashStore(), 0, 1, "other", kinds, private.FOREVER)
-    private.set_timeout(other, timedelta(seconds=5))
+    private.set_timeout(private.backends(other).values(), timedelta(seconds=5))
     seen = []
 
     def around(proceed, args):
@@ -67,6 +68,45 @@ def test_the_default_group_can_be_hidden_and_new_ones_watched(alone):
     assert seen == [([0], "7", private.FOREVER)] and private.group_count() == 8
 
 
+def test_a_timed_wait_leaves_a_collective_on_gloo_running(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    store, tensors = dist.HashStore(), [torch.ones(1), torch.ones(1)]
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(lambda rank: dist.ProcessGroupGloo(store, rank, 2), (0, 1))
+    work = first.allreduce([tensors[0]])
+    with pytest.raises(RuntimeError, match="timed out"):
+        work.wait(timedelta(milliseconds=5))
+    assert not work.is_completed()
+    second.allreduce([tensors[1]]).wait()
+    assert work.wait() and tensors[0].item() == 2
+    batches = [
+        private.send_and_receive(gloo, [(1 - rank, rank == 0, torch.ones(1))], 7)
+        for rank, gloo in enumerate((first, second))
+    ]
+    assert [one.wait() for batch in batches for one in batch] == [True, True]
+
+
+def test_the_frames_that_launch_collectives_are_known(alone):
+    """FSDP2's and DTensor's need several ranks: tests/comm/test_meter.py finds their labels."""
+    callers = []
+
+    def around(proceed, args):
+        callers.append(sys._getframe(1).f_back)
+        return proceed(*args)
+
+    undo = [private.interpose(f"c10d::{op}", around) for op in ("allreduce_", "broadcast_")]
+    try:
+        ddp = DistributedDataParallel(torch.nn.Linear(2, 2))
+        assert private.is_ddp_setup(callers[-1])
+        ddp(torch.ones(2)).sum().backward()
+        assert private.is_autograd_engine(callers[-1])
+        dist.all_reduce(torch.ones(1))
+        assert private.is_c10d_function(callers[-1]) and not private.is_ddp_setup(callers[-1])
+    finally:
+        for one in undo:
+            one()
+
+
 def test_callbacks_run_at_the_end_of_backward():
     tensor, seen = torch.ones(1, requires_grad=True), []
     tensor.register_hook(
@@ -91,7 +131,7 @@ def test_a_renewed_reducer_keeps_its_hook_and_forgets_the_iteration(alone):
 
 @pytest.mark.skipif(not dist.is_nccl_available(), reason="this build of PyTorch has no NCCL")
 def test_nccl_has_the_private_names_in_use():
-    names = "_group_start _group_end _set_default_timeout _allgather_base _reduce_scatter_base"
+    names = "_start_coalescing _end_coalescing _allgather_base _reduce_scatter_base"
     assert [name for name in names.split() if not hasattr(dist.ProcessGroupNCCL, name)] == []
     assert isinstance(dist.ProcessGroupNCCL.Options()._timeout, timedelta)
 

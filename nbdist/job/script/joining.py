@@ -8,6 +8,7 @@ import stat
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -91,7 +92,7 @@ class Seat:
         return f"cuda:{chosen[position % len(chosen)]}" if chosen else "cpu"
 
 
-def join(seat: Seat, device: str) -> "comm.World":
+def join(seat: Seat, device: str, timeout: float) -> "comm.World":
     """Meet the other processes, and become a worker."""
     store = _open_store(seat)
     one_host = seat.local_size == seat.size
@@ -133,6 +134,7 @@ def join(seat: Seat, device: str) -> "comm.World":
         seat.name, Workers(devices[: seat.trainers], devices[seat.trainers :], gpus), store, device,
         private_dir=folder, address=address, host=f"host of rank {seat.leader}",
         secret=network.derive(secret, f"script {cards[0]['nonce']}"), interactive=False,
+        timeout=timedelta(seconds=timeout),
     )  # fmt: skip
 
 

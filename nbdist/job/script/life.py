@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
@@ -21,11 +21,15 @@ from nbdist import comm, ps
 from nbdist.job import registry
 from nbdist.job.script.joining import Seat, join
 from nbdist.plan import Device
+from nbdist.runtime import state, threads
 from nbdist.runtime.boundary import Position
 from nbdist.traffic import Traffic
 
-_LOOK_SECONDS = 1.0  # between two looks for a deadlock, once this trainer has finished
-_script: "Script | None" = None
+_LOOK_SECONDS = 1.0  # between two looks for a deadlock
+
+
+class _Started:
+    script: "Script | None" = None
 
 
 @dataclass(eq=False)
@@ -57,7 +61,7 @@ class Script:
         ``forwards`` counts on from there in a loop that does not step. Exported scripts use this to
         repeat a push that came while a cell was running.
         """
-        if self is not _script:
+        if self is not state(_Started).script:
             raise RuntimeError("after() is for scripts. In a notebook, use %dist_push.")
         comm.boundary.watch(self._at_boundary)
         return lambda function: self._due.append(_Due(Position(steps, forwards), function))
@@ -78,17 +82,18 @@ def init(
     gpus: Sequence[int] = (),
     ps_gpus: Sequence[int] = (),
     traffic: str | os.PathLike[str] | None = None,
+    timeout: float = 1800,
 ) -> Script:
     """Make the processes that ``torchrun`` has started into trainers and servers.
 
     The last ``ps`` ranks serve: for them this call does not return, and they exit when the trainers
     have. Trainers get the default process group, which holds them alone, and a GPU each unless
     ``device="cpu"``. ``gpus`` and ``ps_gpus`` choose among each host's GPUs. With ``traffic``, the
-    run's traffic is saved to that file at the end, for `Traffic.load`.
+    run's traffic is saved to that file at the end, for `Traffic.load`. A deadlock ends the script
+    at once, and so does a trainer's wait for another that lasts over ``timeout`` seconds.
 
     Without ``torchrun`` there is one trainer. In a distributed cell, nothing is started.
     """
-    global _script
     if comm.started():
         world = comm.world()
         if ps > len(world.workers.servers):
@@ -96,8 +101,10 @@ def init(
                 f"nbdist.init(ps={ps}) was called on a worker that has started already, with "
                 f"{len(world.workers.servers)} server(s). Start with --ps {ps}."
             )
-        return _script or Script(world)
+        return state(_Started).script or Script(world)
     seat = Seat.read(os.environ, ps)
+    if not isinstance(timeout, int | float) or not 0 < timeout < 10**9:
+        raise ValueError(f"timeout is a number of seconds above 0, not {timeout!r}.")
     if ps and dist.is_initialized():
         raise RuntimeError(
             "The default process group exists already, and so holds the servers too. Call "
@@ -106,10 +113,10 @@ def init(
     target = None if traffic is None else Path(traffic).absolute()
     if target and seat.rank == 0 and (target.is_dir() or not target.parent.is_dir()):
         raise ValueError(f"traffic= must name a file in a folder that exists, unlike {target}.")
-    world = join(seat, seat.device(device, gpus, ps_gpus, torch.cuda.device_count()))
-    _script = Script(world)
-    _begin(_script, target)
-    return _script
+    world = join(seat, seat.device(device, gpus, ps_gpus, torch.cuda.device_count()), timeout)
+    script = state(_Started).script = Script(world)
+    _begin(script, target)
+    return script
 
 
 class _Probe:
@@ -137,8 +144,9 @@ def _begin(script: Script, traffic: Path | None) -> None:
     if world.rank is None:
         _serve(world)
     ended, pid, earlier_error = threading.Event(), os.getpid(), getattr(sys, "last_value", None)
-    # Some versions of Python start no thread once they are exiting.
-    threading.Thread(target=_watch, args=(world, ended), name="nbdist-end", daemon=True).start()
+    # Two threads, since a frozen trainer would never answer the first.
+    threads.spawn("nbdist-watch", lambda: _watch(world, ended))
+    threads.spawn("nbdist-timeout", lambda: _time_out(world))
 
     def finish() -> None:
         if os.getpid() != pid or not comm.started():
@@ -182,14 +190,35 @@ def _finish(script: Script, traffic: Path | None) -> None:
     _until(lambda: store.add("script/left", 0) == len(world.devices) - 1)  # it may hold the store
 
 
+def _looks() -> Iterator[tuple["comm.WaitState", int]]:
+    """At each look: this trainer's wait state, and how many looks in a row have found it before."""
+    last, count = None, 0
+    while comm.started():
+        now = comm.wait_state()
+        last, count = now, count + 1 if now == last else 0
+        yield now, count
+        time.sleep(_LOOK_SECONDS)
+
+
+def _time_out(world: "comm.World") -> None:
+    seconds = world.timeout.total_seconds()
+    for own, count in _looks():
+        if str(own) and count * _LOOK_SECONDS >= seconds:
+            _fail(
+                world,
+                f"{world.name} {own} at {own.waits[0].line}\nThat has lasted {seconds:g} seconds. "
+                "If the others can take so long, pass a longer timeout= to nbdist.init().",
+            )
+
+
 def _watch(world: "comm.World", ended: threading.Event) -> None:
-    """A trainer that stays must not leave others waiting for a call that it will never make."""
-    ended.wait()
+    """Look for a deadlock while this trainer waits, or has finished and stays for the others."""
     before: dict[str, comm.WaitState] = {}
     was_done: set[str] = set()
-    while True:
-        time.sleep(_LOOK_SECONDS)
-        done: set[str] = set()
+    for own, count in _looks():
+        # The last trainer to get stuck finds the deadlock, so a long wait may ask ever less often.
+        if not ended.is_set() and not (str(own) and count.bit_count() == 1):
+            continue
         try:
             done = {name for name in world.trainers if world.store.check([f"script/done/{name}"])}
             if len(done) == len(world.trainers):
@@ -198,10 +227,11 @@ def _watch(world: "comm.World", ended: threading.Event) -> None:
         except (RuntimeError, OSError) as error:
             time.sleep(5 * _LOOK_SECONDS)  # if all have just finished, this process exits meanwhile
             if comm.started() and not comm.aborted():
-                _fail(world, f"{world.name} has finished, but lost the others: {error}")
+                _fail(world, f"{world.name} has lost the others: {error}")
             return
         if verdict := comm.diagnose(before, states, was_done):
-            _fail(world, f"{world.name} has reached the end of the script.\n{verdict}")
+            opening = f"{world.name} has reached the end of the script.\n" * ended.is_set()
+            _fail(world, opening + verdict)
         before, was_done = states, done
 
 
