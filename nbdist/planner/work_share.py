@@ -17,7 +17,7 @@ class WorkShare(NamedTuple):
     collectives: tuple[Any, ...] = ()
     """Those of rank 0, which holds the largest pieces."""
     copied: frozenset[str] = frozenset()
-    """The parameters that are resharded for use, so that autograd saves a copy and not the tile."""
+    """The parameters that are resharded, or repeated for each batch: autograd saves that copy."""
     fetches: frozenset[tuple[str, str, int]] = frozenset()
     """A parameter, a phase and which of its reads in that phase is some program's first."""
 
@@ -29,11 +29,9 @@ def work_share(completion: Any) -> WorkShare:
     whole = local = whole_flops = local_flops = 0
     for op in completion.forward_ops():
         whole_flops, local_flops = whole_flops + op.flops, local_flops + op.local_flops
-        for name, _, _, layout, _ in op.inputs:
-            if (
-                name in completion.layouts
-                and layout.spec != completion.layouts[name].only(axes).spec
-            ):
+        for name, _, _, layout, repeated in op.inputs:
+            stored = completion.layouts.get(name)
+            if stored is not None and (repeated or layout.spec != stored.only(axes).spec):
                 copied.add(name)
         for _, shape, dtype, layout, per_trainer in op.outputs:
             if per_trainer:

@@ -80,6 +80,10 @@ def test_a_tied_weight_is_gathered_for_each_program_that_reads_it(clusters):
     )
 
 
+def test_a_weight_that_is_repeated_for_each_batch_is_not_gathered_again(clusters):
+    check(clusters(4, 3), "cnn", random.Random("cnn 8 on model axes"), MODEL_MESHES)
+
+
 def test_casts_of_shards_are_gathered_again_under_autocast(cluster):
     plan = Plan(place={"*weight": ("dp", None)})
     build, optimize = MODELS["mlp"], OPTIMIZERS["sgd"]
