@@ -175,3 +175,9 @@ def test_one_trainer_and_then_a_dead_server():
         assert "%dist_restart" in str(report) and torch.__version__ in str(report)
         cluster.restart()
         assert cluster.check().passed
+
+
+def test_the_magic_shows_the_report(kernel):
+    (shown,) = kernel.run("%dist_check").displays
+    assert "Cluster check: passed" in shown["text/plain"] and "<table" in shown["text/html"]
+    assert "positive number of seconds" in kernel.fail("%dist_check --timeout -1").error
