@@ -19,6 +19,15 @@ def tidy(cluster):
         cluster.shutdown()
 
 
+def start(workers, ps, backend):
+    """A cluster whose trainers talk by ``backend``, so that no run can test another by mistake."""
+    on_gpu = backend == "nccl"
+    cluster = nbdist.Cluster(workers, ps, device="cuda" if on_gpu else "cpu", namespace={})
+    used = cluster.gather(f"nbdist.comm.world().backend({on_gpu}), device.type == 'cuda'")
+    assert set(used.values()) == {(backend, on_gpu)}
+    return cluster
+
+
 @pytest.fixture(scope="session")
 def cluster_cache():
     cache = {}
@@ -28,14 +37,14 @@ def cluster_cache():
 
 
 @pytest.fixture
-def clusters(cluster_cache):
+def clusters(cluster_cache, pytestconfig):
     """``clusters(workers, ps)`` gives a shared cluster. Prefer the sizes (2, 1), (4, 3), (3, 0)."""
     used = set()
 
     def get(workers=2, ps=0):
         size = (workers, ps)
         if size not in cluster_cache or cluster_cache[size].closed:
-            cluster_cache[size] = nbdist.Cluster(workers, ps, device="cpu", namespace={})
+            cluster_cache[size] = start(workers, ps, pytestconfig.getoption("--backend"))
         used.add(cluster_cache[size])
         return cluster_cache[size]
 

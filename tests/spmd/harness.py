@@ -17,12 +17,12 @@ ROWS, COLUMNS = ("tp", None), (None, "tp")
 
 def randn(number, *shape):
     generator = torch.Generator().manual_seed(1000 * number + dist.get_rank())
-    return torch.randn(shape, generator=generator, dtype=torch.float64)
+    return torch.randn(shape, generator=generator, dtype=torch.float64).to(comm.world().device)
 
 
 def randint(number, high, *shape):
     generator = torch.Generator().manual_seed(1000 * number + dist.get_rank())
-    return torch.randint(high, shape, generator=generator)
+    return torch.randint(high, shape, generator=generator).to(comm.world().device)
 
 
 def close(ours, theirs, tolerance=1e-7):
@@ -34,7 +34,7 @@ class Pair:
 
     def __init__(self, build, place, loss, mesh=None, dtype=torch.float64, ddp=True, **options):
         torch.manual_seed(0)
-        self.model = build().to(dtype)
+        self.model = build().to(comm.world().device, dtype)
         self.twin = copy.deepcopy(self.model)
         self.ddp = DistributedDataParallel(self.twin, find_unused_parameters=True) if ddp else None
         self.optimizers = [torch.optim.AdamW(m.parameters(), 3e-3) for m in (self.model, self.twin)]

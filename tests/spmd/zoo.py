@@ -35,7 +35,8 @@ def encoder():
 
 
 def encoder_loss(call, number):
-    padding = torch.arange(5) > 1 + randint(number, 4, 3, 1)
+    lengths = 2 + randint(number, 4, 3, 1)
+    padding = torch.arange(5, device=lengths.device) >= lengths
     return F.mse_loss(call(randn(number, 3, 5, 12), None, padding), randn(number + 50, 3, 5, 12))
 
 
