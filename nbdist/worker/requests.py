@@ -1,5 +1,6 @@
 """The functions that the notebook asks a worker to run. Each imports what it needs when it runs."""
 
+import gc
 import sys
 from pickle import PicklingError
 from pkgutil import resolve_name
@@ -161,3 +162,4 @@ def _forget_out_of_memory() -> None:
     tasks = this_worker().tasks
     if type(tasks.last_error).__name__ == "OutOfMemoryError":
         tasks.last_error = None
+        gc.collect()  # the error is in a cycle with its traceback's frames
