@@ -11,10 +11,12 @@ from torch import nn
 
 import nbdist
 from nbdist import Plan
+from nbdist.plan import Device
 from nbdist.ps.route import BUCKET_BYTES
 from tests.gpu.syncs import host_syncs
 from tests.job.twins import Twins
 from tests.ps.support import using
+from tests.simulated_gpus.activity import SIMULATED
 
 WIDTH = 256
 
@@ -148,3 +150,53 @@ def test_a_table_syncs_once_for_its_ids_and_once_for_its_gradient(real_gpus, on_
     plan = Plan(place={"*": f"ps0/{real_gpus.devices['ps0'] if on_gpu else 'cpu'}"})
     for syncs in real_gpus.call(warm_up_and_measure).values():
         assert len(syncs) == 2, syncs
+
+
+@pytest.mark.skipif(SIMULATED, reason="The simulator has no sparse tensors.")
+def test_a_sparse_embedding_matches_ddp(gpus):
+    def step(side, number):
+        ids = torch.tensor([0, 1, 1, 0, number + dist.get_rank()])
+        loss = side.call(ids.to(nbdist.comm.world().device)).sin().sum()
+        loss.backward()
+        side.optimizer.step()
+        side.optimizer.zero_grad()
+        return loss
+
+    def run():
+        plan = Plan(place={"*": "ps0/cpu"})
+        twins = Twins(plan, lambda: nn.Embedding(9, 4, padding_idx=1, sparse=True), plain_sgd)
+        dense = twins.reference.model
+        dense.sparse = False  # NCCL has no sparse all-reduce
+        twins.reference.call = nn.parallel.DistributedDataParallel(dense)
+        twins.train(3, step)
+        twins.check()
+
+    def plain_sgd(model):
+        return torch.optim.SGD(model.parameters(), 0.1)
+
+    gpus.call(run)
+
+
+def test_a_trainer_serves_while_its_own_stream_waits_for_the_caller(real_gpus):
+    if len({real_gpus.devices[name] for name in real_gpus.trainers}) == 1:
+        pytest.skip("Without NCCL, a collective blocks the host and no stream.")
+
+    class Doubler:
+        def double(self, tensor):
+            return 2 * tensor.to(nbdist.comm.world().device)
+
+    def run():
+        here = nbdist.comm.world()
+        total, group = torch.ones(1, device=here.device), nbdist.comm.group(here.trainers, "test")
+        dist.all_reduce(total)  # connects
+        if here.rank != 0:
+            dist.all_reduce(total)
+        group.share(b"", "the others have launched")
+        if here.rank == 0:
+            handle = nbdist.ps.host(Device("trainer1"), "doubler", Doubler)
+            assert handle.call("double", torch.ones(1)).result().item() == 2
+            handle.close()
+            dist.all_reduce(total)
+        return total.item()
+
+    assert set(real_gpus.call(run).values()) == {len(real_gpus.trainers) ** 2}
