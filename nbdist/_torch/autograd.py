@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -35,9 +36,8 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def version(tensor: Tensor) -> int:
-    """A count of in-place changes, shared with the tensor's views."""
-    return tensor._version
+version: Callable[[Tensor], int] = attrgetter("_version")
+"""A count of in-place changes, shared with the tensor's views."""
 
 
 def base(tensor: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
 """What runs in place of ``model(...)``."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -55,8 +54,7 @@ class Forward:
         call = self._model_axes.start_forward() or self._eager
         state.depth += 1
         try:
-            whole = self._unsharded.pinned
-            with nullcontext() if whole else saved.regathering(state, self._mesh_store):
+            with saved.regathering(state, self._mesh_store, self._unsharded):
                 output = call(*args, **kwargs)
         finally:
             state.depth -= 1

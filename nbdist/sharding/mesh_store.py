@@ -43,7 +43,7 @@ class MeshStore(Store):
         self.mesh = Mesh((("dp", self._trainers),), ("dp",))
         self.shards: dict[Slot, LocalShard] = {}
         self._staged: dict[Slot, tuple[LocalShard, bool]] = {}
-        self._scheduler = coordinator.scheduler()
+        self._scheduler, self._lock = coordinator.scheduler(), coordinator.lock()
         self._unscheduled_bytes = 0
         self._gather = Service(state.uid, self._serve_gather, Priority.BUCKET)
         self._reduce = Service(state.uid, self._serve_reduce, Priority.BUCKET)
@@ -127,7 +127,7 @@ class MeshStore(Store):
             self.shards[slot] = shard
 
     def quiesce(self) -> None:
-        coordinator.scheduler().leave_pass()
+        self._scheduler.leave_pass()
         self.gatherer.clear()
 
     def arrange(self, resolved: Resolved) -> None:
@@ -137,26 +137,24 @@ class MeshStore(Store):
     # Values
 
     def read(self, slot: Slot) -> Tensor:
-        if self.is_plain(slot):
+        if slot not in self.shards:
             return slot.param.detach()
         return self._unshard(self.buckets.for_whole(slot.name), slot)
 
     def reread(self, slot: Slot) -> None:
         """The schedule lists every use, so that it does not depend on what code holds on to."""
-        with coordinator.lock():
+        with self._lock:
             self._scheduler.use(self._use(self.buckets.for_whole(slot.name)), needed=False)
 
     def tile(self, slot: Slot) -> Tensor:
         """The value gathered along the data axes, which a data axis must shard."""
         return self._unshard(self.buckets.tiles[slot.name], slot)
 
-    def tile_at(self, address: int) -> tuple[Slot, Tensor] | None:
-        """The up-to-date result of `tile` at this address, if there is one, with its slot."""
-        found = self.gatherer.owners.get(address) or self._unsharded.owners.get(address)
-        if found is None or found[0].name not in self.buckets.tiles:
-            return None
-        whole = found[0].name in self.buckets.wholes and found[1].shape == found[0].info.shape
-        return None if whole else found
+    def is_tile(self, slot: Slot, gathered: Tensor) -> bool:
+        """Whether `tile` would gather this again: it is not a whole that a model axis cuts."""
+        name, buckets = slot.name, self.buckets
+        cut_too = name in buckets.wholes
+        return name in buckets.tiles and not (cut_too and gathered.shape == slot.info.shape)
 
     def write(self, slot: Slot, value: Tensor) -> None:
         in_pass = self._state.phase is not None or self._scheduler.replaying
@@ -301,7 +299,7 @@ class MeshStore(Store):
 
     def _unshard(self, bucket: int, slot: Slot) -> Tensor:
         use = self._use(bucket)
-        with coordinator.lock():
+        with self._lock:
             while not self._scheduler.use(use):
                 what = f"gathering {slot.name}"
                 self._gather.request(bucket, use.phase, what=what, begins=self._kind_of_pass())

@@ -11,69 +11,75 @@ from nbdist._torch import autograd
 from nbdist.sharding.mesh_store import MeshStore
 from nbdist.sharding.state import JobState
 from nbdist.sharding.store import Slot
+from nbdist.sharding.unsharded import UnshardedCache
+
+Gathered = tuple[Slot, Tensor]
 
 
-def regathering(state: JobState, store: MeshStore) -> AbstractContextManager[Any]:
+def regathering(
+    state: JobState, store: MeshStore, unsharded: UnshardedCache
+) -> AbstractContextManager[Any]:
     """Hooks for the tensors that a forward saves, if the model does not fit the window."""
-    reshards = store.buckets.reshards_after_forward
+    reshards = store.buckets.reshards_after_forward and not unsharded.pinned
     if not (reshards and torch.is_grad_enabled() and autograd.can_hook_saved_tensors()):
         return nullcontext()
     moment = state.step, state.version
+    dtypes = {shard.value.dtype for shard in store.shards.values()}
+    in_window, in_use = store.gatherer.owners, unsharded.owners
 
-    def pack(tensor: Tensor) -> Callable[[], Tensor]:
-        if type(tensor) is not Tensor and hasattr(tensor, "_nbdist_handler"):
-            return tensor.detach  # a custom Function saves the parameter itself
-        slot = _origin(tensor, store)
-        if slot is None:
-            return _checked(tensor.detach())
-        dtype, view = tensor.dtype, (tensor.shape, tensor.stride(), tensor.storage_offset())
+    def pack(tensor: Tensor) -> tuple[Any, ...]:
+        """This runs for every activation too, so it rules those out first."""
+        slot = None
+        if type(tensor) is not Tensor:
+            if hasattr(tensor, "_nbdist_handler"):
+                return (tensor.detach,)  # a custom Function saves the parameter itself
+        elif tensor.layout is torch.strided:
+            dtype, offset = tensor.dtype, tensor.storage_offset()
+            address = tensor.data_ptr() - offset * dtype.itemsize
+            if found := in_window.get(address) or in_use.get(address):
+                slot = found[0] if found[1].dtype is dtype else None
+            elif len(dtypes) > 1 or dtype not in dtypes:
+                found = _cast_from(tensor, lambda at: in_window.get(at) or in_use.get(at))
+                slot = found and found[0]
+            if slot and found and store.is_tile(*found):
+                return regather, slot, dtype, tensor.shape, tensor.stride(), offset
+        return _checked, tensor.detach(), autograd.version(tensor)
 
-        def regather() -> Tensor:
-            state.check_open()
-            if (state.step, state.version) != moment:
-                raise RuntimeError(
-                    f"{slot.name} was updated or moved after the forward that this backward "
-                    "belongs to. Run the forward again."
-                )
-            return store.tile(slot).to(dtype).as_strided(*view)
+    def regather(slot: Slot, dtype: torch.dtype, *view: Any) -> Tensor:
+        state.check_open()
+        if (state.step, state.version) != moment:
+            raise RuntimeError(
+                f"{slot.name} was updated or moved after the forward that this backward "
+                "belongs to. Run the forward again."
+            )
+        tile = store.tile(slot)
+        return (tile if tile.dtype is dtype else tile.to(dtype)).as_strided(*view)
 
-        return regather
-
-    return torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack())
+    return torch.autograd.graph.saved_tensors_hooks(pack, _unpack)
 
 
-def _origin(tensor: Tensor, store: MeshStore) -> Slot | None:
-    """The slot whose gathered tile this is, or a view or a cast of."""
-    if type(tensor) is not Tensor or tensor.layout is not torch.strided:
-        return None
-    if found := store.tile_at(tensor.untyped_storage().data_ptr()):
-        return found[0] if tensor.dtype == found[1].dtype else None
-    source = autograd.base(tensor)
-    node = source.grad_fn
-    if node is None or node.name() != "ToCopyBackward0" or not source.is_contiguous():
+def _unpack(packed: tuple[Any, ...]) -> Tensor:
+    return packed[0](*packed[1:])
+
+
+def _cast_from(tensor: Tensor, owner: Callable[[int], Gathered | None]) -> Gathered | None:
+    """The gathered tensor that this is a cast of, or a view of such a cast."""
+    cast = autograd.base(tensor)
+    node = cast.grad_fn
+    if node is None or node.name() != "ToCopyBackward0" or not cast.is_contiguous():
         return None
     address, param_id, version = getattr(node.next_functions[0][0], "origin", (0, 0, 0))
-    if not (found := store.tile_at(address)):
+    found = owner(address)
+    if found is None or id(found[0].param) != param_id or found[1].device != tensor.device:
         return None
-    slot, tile = found
-    unchanged = autograd.version(tile) == version and not autograd.version(source)
-    return (
-        slot if id(slot.param) == param_id and unchanged and tensor.device == tile.device else None
-    )
+    return found if autograd.version(found[1]) == version and not autograd.version(cast) else None
 
 
-def _checked(tensor: Tensor) -> Callable[[], Tensor]:
+def _checked(tensor: Tensor, saved_at: int) -> Tensor:
     """Autograd skips its check for in-place changes under hooks, so make it here."""
-    if tensor.is_inference():
-        return lambda: tensor
-    saved_at = autograd.version(tensor)
-
-    def unpack() -> Tensor:
-        if autograd.version(tensor) != saved_at:
-            raise RuntimeError(
-                "one of the variables needed for gradient computation has been modified by an "
-                f"inplace operation: a {tensor.dtype} tensor of shape {list(tensor.shape)}"
-            )
-        return tensor
-
-    return unpack
+    if autograd.version(tensor) != saved_at:
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an "
+            f"inplace operation: a {tensor.dtype} tensor of shape {list(tensor.shape)}"
+        )
+    return tensor

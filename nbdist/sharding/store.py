@@ -27,9 +27,8 @@ class Slot:
     placement: Placement | None = None
     """None until the first move: the parameter is as the user made it, and trainer0's counts."""
 
-    @property
-    def name(self) -> str:
-        return self.info.name
+    def __post_init__(self) -> None:
+        self.name = self.info.name
 
     @property
     def layout(self) -> Layout:
