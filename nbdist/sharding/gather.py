@@ -93,23 +93,33 @@ class Gatherer:
         self.owners.clear()
 
     def clear(self) -> None:
-        """All trainers have made their writes, and the shards are about to change."""
+        """The shards are about to be changed or moved."""
+        self.flush_writes()
         self.free_all()
-        self._written.clear()
 
-    def overwrite(self, slot: Slot, whole: Tensor, in_pass: bool) -> None:
-        """The slot's shard is about to be set from ``whole``, as it is on every trainer.
+    def write(self, slot: Slot, whole: Tensor, in_pass: bool) -> None:
+        """Set a slot's value, as every trainer does. Gathered copies change, and stay in place.
 
-        The gathered copy is changed rather than freed, so that the schedule still holds. In a pass,
-        a peer may launch a later gather before it has made this write, so the value is kept.
+        Trainers reach a write in a pass at different points of its schedule. So the shards keep
+        the old value until `flush_writes`, and each trainer lays its own over what it gathers.
         """
-        self._streams.join(slot.param.device)  # a prefetch may be reading the shard
         self._written.pop(slot, None)
         if in_pass:
             self._written[slot] = own_copy(whole)
+        if not in_pass or slot.name not in self.buckets.tiles:  # a program reads such a shard
+            self._write_shard(slot, whole)
         for bucket, tensors in self.window.items():
             if slot in tensors:
                 self._put(bucket, slot, self._part(bucket, slot, whole))
+
+    def flush_writes(self) -> None:
+        while self._written:
+            self._write_shard(*self._written.popitem())
+
+    def _write_shard(self, slot: Slot, whole: Tensor) -> None:
+        self._streams.join(whole.device)  # a prefetch may be reading it
+        tile = slot.layout.ranges(whole.shape, self.buckets.mesh, self._rank)
+        self._shards[slot].value.copy_(cut(whole, tile))
 
     def _all_gather(self, bucket: int, slots: list[Slot], phase: str) -> _AllGather:
         if bucket not in self._layouts:

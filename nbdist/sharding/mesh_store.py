@@ -158,8 +158,7 @@ class MeshStore(Store):
 
     def write(self, slot: Slot, value: Tensor) -> None:
         in_pass = self._state.phase is not None or self._scheduler.replaying
-        self.gatherer.overwrite(slot, value.to_dense(), in_pass)
-        self.local(slot).copy_(self._mine(slot, value))
+        self.gatherer.write(slot, value.to_dense(), in_pass)
 
     def read_state(self, slot: Slot) -> dict[str, Any]:
         return self._gather_state.request(slot.index, what=f"gathering {slot.name}'s state")
@@ -240,7 +239,12 @@ class MeshStore(Store):
                 if stand_in is not None:
                     state[param] = stand_in
 
+    def settle(self) -> None:
+        if not self._scheduler.replaying:
+            self.gatherer.flush_writes()
+
     def recover(self, replaced: frozenset[str]) -> None:
+        self.gatherer.flush_writes()
         self._rebuild()
         for slot in self.slots:
             if self.is_plain(slot):
