@@ -142,10 +142,10 @@ def test_a_table_on_the_server_trains_like_an_embedding(gpus):
     gpus.call(train)
 
 
-def test_each_worker_is_on_the_gpu_that_the_notebook_names(real_gpus):
+def test_each_worker_is_on_the_gpu_that_the_notebook_names(real_gpus, running):
     found = real_gpus.gather("str(torch.cuda.get_device_properties(device).uuid)", on="*")
     for name, device in real_gpus.devices.items():
         assert found[name] == str(torch.cuda.get_device_properties(device).uuid)
-    own = len({real_gpus.devices[name] for name in real_gpus.trainers}) > 1
-    assert set(real_gpus.gather("'nccl' in dist.get_backend()").values()) == {own}
+    on_nccl = set(real_gpus.gather("'nccl' in dist.get_backend()").values())
+    assert on_nccl == {running.name == "nccl"}
     assert all(real_gpus.gather("torch.cuda.current_device() == device.index").values())
