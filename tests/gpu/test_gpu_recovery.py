@@ -103,6 +103,9 @@ def test_running_out_of_memory_in_a_move_keeps_the_old_plan(real_gpus):
 model = torch.nn.Linear(8192, 8192).to(device)
 job = nbdist.distribute(model, None, nbdist.Plan(place={"weight": "ps0/cpu"}))
 total = job.state_dict()["weight"].sum()
+""")
+    # The fetched weight is kept until its cell ends, so the limit is set in another.
+    real_gpus.run("""
 torch.cuda.empty_cache()
 if rank == 1:
     room = torch.cuda.memory_reserved() + 2**26

@@ -43,9 +43,10 @@ def test_syncs_are_counted(name):
 def test_syncs_on_autograds_thread_warn_and_raise():
     x = torch.ones(4, device="cuda", requires_grad=True)
     x.register_hook(lambda grad: grad * grad.sum().item())
+    loss = x[x > 0].sum()
     with host_syncs() as syncs:
-        x[torch.arange(4, device="cuda")].sum().backward()
-    assert len(syncs) == 1
+        loss.backward()
+    assert len(syncs) == 2  # the mask's, from C++, and the hook's
     with sync_debug_mode("error"), pytest.raises(RuntimeError, match="synchronizing CUDA"):
         x.sum().backward()
 
