@@ -26,6 +26,8 @@ class _Studied(Protocol):
     @property
     def tracer(self) -> spmd.Tracer | None: ...
 
+    def backend(self, hardware: Hardware, workers: Workers) -> str: ...
+
 
 class Explanation:
     """What `nbdist.explain` returns. It shows as a table, and works each part out on first use."""
@@ -91,7 +93,7 @@ class Explanation:
             | {"peak": int(row.sum()) + held.working * (device in devices)}
             for device, row in (devices | held.elsewhere).items()
         }
-        return predict(self.step, by_device)
+        return predict(self.step, by_device, self._study.backend(self.hardware, self.workers))
 
     @cached_property
     def memory(self) -> dict[str, dict[str, int]]:

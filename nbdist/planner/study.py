@@ -25,6 +25,7 @@ from nbdist.planner.skeleton import pickled, skeleton
 from nbdist.planner.step import PlannedStep
 from nbdist.planner.trace import StepTrace
 from nbdist.planner.tracer import trace_step
+from nbdist.runtime import environment
 from nbdist.sharding.parameter import Intercepted
 from nbdist.spmd.dry_run import Loss
 from nbdist.spmd.example import outline
@@ -57,6 +58,10 @@ class Study:
         unreadable = [p for _, p in pairs if isinstance(p, Intercepted) or p.is_meta]
         self._values: Mapping[str, Tensor] = {} if unreadable else {i.name: p for i, p in pairs}
         self._for_gpus = any(param.device.type != "cpu" for param in found.params)
+        self._running = None  # on a worker: the cluster's trainers, and their backend
+        if comm.started():
+            here = comm.world()
+            self._running = here.workers.trainers, here.backend(self._for_gpus)
         self._found = replace(found, model=skeleton(found.model), params=(), owners=())
 
     @classmethod
@@ -164,6 +169,18 @@ class Study:
             return Hardware.named(given)
         on_gpus = self._for_gpus or any(device != "cpu" for device in workers.trainers)
         return Hardware.named("a100" if on_gpus else "cpu")
+
+    def backend(self, hardware: Hardware, workers: Workers) -> str:
+        """What would carry the trainers' tensors, which decides the pairs that exchange them."""
+        if self._running is not None and self._running[0] == workers.trainers:
+            return self._running[1]
+        if "cpu" not in workers.trainers:
+            return "nccl"
+        if environment.chosen("NBDIST_BACKEND"):
+            return "gloo"
+        if self._for_gpus or hardware.memory is not None:
+            return "nccl"
+        return "gloo" if len(workers.trainers) > (hardware.host_size or math.inf) else "channel"
 
     def _known(self, workers: Workers | None) -> Workers:
         workers = workers or self.workers

@@ -16,8 +16,8 @@ from nbdist.traffic import Label, Prediction, Traffic
 _ID_BYTES = 8
 
 
-def predict(step: PlannedStep, memory: Mapping[str, Mapping[str, int]]) -> Traffic:
-    builder = _TrafficBuilder(step)
+def predict(step: PlannedStep, memory: Mapping[str, Mapping[str, int]], backend: str) -> Traffic:
+    builder = _TrafficBuilder(step, backend)
     builder.gathers()
     builder.model_axes()
     builder.gradients()
@@ -27,12 +27,13 @@ def predict(step: PlannedStep, memory: Mapping[str, Mapping[str, int]]) -> Traff
 
 
 class _TrafficBuilder:
-    def __init__(self, step: PlannedStep) -> None:
+    def __init__(self, step: PlannedStep, backend: str) -> None:
         self._step, self._mesh = step, step.mesh
         self._names = np.array([device.worker for device in step.workers.trainer_devices])
         self._devices = np.array(step.workers.trainers)
         self._everyone = tuple(step.mesh.sizes)
-        self.prediction = Prediction({name: d.device for name, d in step.workers.devices.items()})
+        devices = {name: device.device for name, device in step.workers.devices.items()}
+        self.prediction = Prediction(devices, backend)
 
     def gathers(self) -> None:
         step = self._step
@@ -75,11 +76,10 @@ class _TrafficBuilder:
                 self._by_shard("reduce_scatter", scattered, "gradient", "backward", info, layout)
                 self._by_shard("all_reduce", summed, "gradient", "backward", info, layout)
         for info, _ in step.on_mesh:
-            if info.kind == "sparse" and step.trains(info):
+            if info.kind == "sparse" and step.trains(info) and mesh.size > 1:
                 row = _ID_BYTES + prod(info.shape[1:]) * info.itemsize
-                size = (mesh.size - 1) * step.touched_rows(info) * row
-                ranks, label = np.arange(mesh.size), Label("gradient", "backward", ())
-                self._direct(label, info.name, "all_gather", np.roll(ranks, 1), ranks, size, True)
+                label = Label("gradient", "backward", ((info.name, step.touched_rows(info) * row),))
+                self.prediction.collective("all_gather", [range(mesh.size)], label, estimated=True)
 
     def buffers(self) -> None:
         if self._step.lockstep and self._step.trace.trained:
@@ -135,13 +135,12 @@ class _TrafficBuilder:
         src: np.ndarray,
         dst: np.ndarray,
         size: int | np.ndarray,
-        estimated: bool = False,
     ) -> None:
         self.prediction.record(
             kind=label.kind, phase=label.phase, tensor=tensor, op=op,
             src=self._names[src].tolist(), src_device=self._devices[src].tolist(),
             dst=self._names[dst].tolist(), dst_device=self._devices[dst].tolist(),
-            bytes=size, estimated=estimated,
+            bytes=size,
         )  # fmt: skip
 
 

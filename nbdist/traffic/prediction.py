@@ -36,6 +36,7 @@ class Prediction:
         label: Label,
         root: int = 0,
         times: int = 1,
+        estimated: bool = False,
     ) -> None:
         """``op`` runs ``times`` times in each of ``groups``: equally many ranks or names each."""
         key = tuple(map(tuple, groups))
@@ -48,6 +49,8 @@ class Prediction:
         for name, size in label.tensors:
             call = op, key, label.kind, label.phase, size, root, times
             self._alike.setdefault(call, []).append(self._words[name])
+            if estimated:
+                self._estimated.add(name)
 
     def record(
         self,

@@ -174,6 +174,18 @@ def test_time_follows_the_hardware():
     assert time(free.replace(overlap=1)).total == pytest.approx(time(free).communication)
 
 
+def test_cpu_trainers_on_several_hosts_take_gloos_routes(monkeypatch):
+    def senders(host_size):
+        hardware = Hardware.named("cpu").replace(host_size=host_size)
+        plan = Plan(place={"0.weight": ("dp", None)})
+        found = nbdist.explain(mlp(6, 4), plan, X, workers=4, hardware=hardware)
+        return set(found.traffic.select(op="all_gather", dst="trainer1").by("src"))
+
+    monkeypatch.delenv("NBDIST_BACKEND", raising=False)
+    assert senders(None) == {"trainer0"}
+    assert senders(2) == {"trainer0", "trainer2", "trainer3"}
+
+
 def test_votes_and_servers_are_not_priced_at_the_speed_of_the_gpus_links():
     with torch.device("meta"):
         model = nn.Linear(1000, 1000, bias=False)
