@@ -50,7 +50,7 @@ def _around(read: Any, names: list[str], proceed: Callable[..., Any], args: list
             return proceed(*args)
         origin = attribution.origin(call, _caller())
         place = _take_place(group, call)
-        with group.calling(partial(_describe, group, call, place), [place] if place else []):
+        with group.calling(_describe(group, call, place), [place] if place else []):
             result = proceed(*args)
         entry = _record(group, call, origin.label, kind)
         launched = _track(group, call, place, private.unbox_work(result), kind, entry)
@@ -87,11 +87,13 @@ def _take_place(group: UserGroup, call: Call) -> StreamPlace | None:
     return None
 
 
-def _describe(group: UserGroup, call: Call, place: StreamPlace | None) -> list[Wait]:
+def _describe(group: UserGroup, call: Call, place: StreamPlace | None) -> waits.Describe:
+    """The result outlives the call, so it must not hold the call's tensors."""
+    what = call.signature
     if place is None:
-        return [Wait(f"{call.signature} from any trainer", ())]
+        return lambda: [Wait(f"{what} from any trainer", ())]
     on = group.members if call.tag is None else (group.members[place.peers[0]],)
-    return [Wait(call.signature, on, place.stream, place.number)]
+    return lambda: [Wait(what, on, place.stream, place.number)]
 
 
 def _record(group: UserGroup, call: Call, label: Label, backend: str) -> meter.Entry | None:
@@ -135,7 +137,7 @@ def _track(
     if work is None:
         return None
     launched = Launched(
-        work, partial(_describe, group, call, place), on_gloo, group, entry,
+        work, _describe(group, call, place), on_gloo, group, entry,
         group.matched(place) if place else bool, transfer,
         opaque=on_gloo and (transfer or call.op == "reduce_scatter"), holds_stream=on_stream,
     )  # fmt: skip

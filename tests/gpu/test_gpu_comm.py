@@ -254,7 +254,7 @@ torch.cuda.synchronize()
     nccl.wait(60)
     nccl.restart()
     nccl.run("torch.backends.cudnn.allow_tf32 = False")
-    assert "aborted" in "".join(capfd.readouterr())
+    assert "its weights and optimizer state may be corrupt" in "".join(capfd.readouterr())
 
 
 def test_a_device_side_assert_ends_no_process_and_frees_the_others(nccl):
