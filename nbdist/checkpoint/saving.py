@@ -20,6 +20,7 @@ from nbdist.checkpoint.folder import CheckpointError
 from nbdist.checkpoint.storage import Key, Writer, Written
 from nbdist.ps.tables import state as table_state
 from nbdist.ps.tables.rows import Rows
+from nbdist.ps.tables.shard import TableShard
 from nbdist.ps.tables.store import TableStore
 from nbdist.sharding.agreement import attempt
 from nbdist.sharding.mesh_store import MeshStore
@@ -147,7 +148,9 @@ def _write_shared(
                 writer.whole(("model", anchor), store.read(slot))
                 progress = table_state.encode(table.progress(), {})["progress"]
                 writer.whole(contents.table_entry(anchor, "progress"), progress)
-                replies = table.ask_all("map_rows", function=write_rows, args=(path, token, anchor))
+                replies = table.ask_all(
+                    TableShard.map_rows, function=write_rows, args=(path, token, anchor)
+                )
                 written += [part for _, part in replies]
         elif store.slots:
             keys = {slot.name: outline.names[slot][0] for slot in store.slots}

@@ -14,6 +14,7 @@ from nbdist.plan import Device
 from nbdist.ps import server, transports, wire
 from nbdist.ps.errors import RemoteError, ServerError
 from nbdist.ps.pipe import Pipe
+from nbdist.ps.wire import Method
 from nbdist.rpc.connection import dial
 from nbdist.runtime.membership import poll
 
@@ -76,23 +77,24 @@ class Handle:
         connection.handles.append(self)
 
     def call(
-        self, method: str, *args: Any, sent: Tag | None = None, received: Tag | None = None
+        self, method: Method | str, *args: Any, sent: Tag | None = None, received: Tag | None = None
     ) -> "Reply":
         """Start a call. The tags meter the tensors in its arguments and in its result."""
         comm.check_aborted(f"A call to {self.device.worker}")
         self._connection.raise_posted(self.key)
+        method = _name_of(method)
         reply = Reply(self, method, received)
         size = self._connection.send(self.key, method, args, reply)
         if sent is not None:
             self.record(sent, size, outgoing=True)
         return reply
 
-    def post(self, method: str, *args: Any, sent: Tag | None = None) -> None:
+    def post(self, method: Method | str, *args: Any, sent: Tag | None = None) -> None:
         """Call without a reply. It is delivered even after an abort, so it can carry a commit.
 
         If the method raises, the handle's next call does.
         """
-        size = self._connection.send(self.key, method, args, None)
+        size = self._connection.send(self.key, _name_of(method), args, None)
         if sent is not None:
             self.record(sent, size, outgoing=True)
 
@@ -250,6 +252,10 @@ class _Connection:
             return comm.Aborted(message)
         summary = f"{kind} on {self.worker}: {message}"
         return RemoteError(f"{summary}\n\nOn {self.worker}:\n{text}", self.worker, kind)
+
+
+def _name_of(method: Method | str) -> str:
+    return method if isinstance(method, str) else method.__name__
 
 
 def _death(worker: str, reason: str | None, held: str) -> ServerError:

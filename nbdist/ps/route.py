@@ -14,11 +14,12 @@ from nbdist.plan import Block
 from nbdist.ps import wire
 from nbdist.ps.client import Handle, Reply, Tag
 from nbdist.ps.pinned import Download
+from nbdist.ps.wire import Method
 
 BUCKET_BYTES = 8 << 20
 
 Request = tuple[Any, ...]
-"""A part's key, the name of an operation on it, and that operation's arguments."""
+"""A part's key, a method of it, and that method's arguments. The method travels as its name."""
 
 
 class Route:
@@ -36,12 +37,13 @@ class Route:
 
     def tell(self, request: Request, size: int = 0) -> None:
         """The tensors in ``request``, of ``size`` bytes, must not be changed afterwards."""
+        key, method, *args = request
         if size:
-            request = tuple(
+            args = [
                 self._download.copy(one) if isinstance(one, Tensor) and not one.is_sparse else one
-                for one in request
-            )
-        self._requests.append(request)
+                for one in args
+            ]
+        self._requests.append((key, method.__name__, *args))
         self._bytes += size
         if self._bytes >= BUCKET_BYTES:
             self.flush(keep=self._download.pending)
@@ -59,7 +61,9 @@ class Route:
 
     def ask(self, requests: list[Request]) -> Reply:
         self.flush()
-        return self.handle.call("ask", requests)
+        return self.handle.call(
+            "ask", [(key, method.__name__, *args) for key, method, *args in requests]
+        )
 
     def sync(self) -> Reply:
         """Answered once the worker has taken all that this trainer told it."""
@@ -75,7 +79,9 @@ class Part(NamedTuple):
     name: str
     block: Block
 
-    def tell(self, operation: str, *args: Any, kind: str = "other", phase: str = "update") -> None:
+    def tell(
+        self, operation: Method, *args: Any, kind: str = "other", phase: str = "update"
+    ) -> None:
         size = wire.nbytes(args)
         self.route.tell((self.key, operation, *args), size)
         self.record(kind, phase, size, outgoing=True)

@@ -1,9 +1,13 @@
 """Describe and measure the tensors of a message."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+
+Method = Callable[..., Any]
+"""A method of a hosted object, taken from its class."""
 
 Spec = tuple[str, tuple[int, ...]]
 """A dense tensor's dtype and shape."""

@@ -10,6 +10,7 @@ from torch import nn, optim
 
 import nbdist
 from nbdist.ps.tables.hashing import owners
+from nbdist.ps.tables.shard import TableShard
 from tests.tables.reference import DIM, KEYS, Dense, batch, loss_of, start_rows
 
 close = partial(torch.testing.assert_close, rtol=0, atol=1e-9)
@@ -85,7 +86,7 @@ def train_all_optimizers(plan):
             optimizer.param_groups[0]["lr"] = 0.0
             train(model, optimizer, [rank])
             results[name, unique] = model.table.export()
-    places = model.table._binding.table.ask_all("map_rows", function=whereabouts, args=())
+    places = model.table._binding.table.ask_all(TableShard.map_rows, function=whereabouts, args=())
     return results, model.table.size(per_shard=True), [place for _, place in places]
 
 

@@ -16,6 +16,7 @@ from nbdist.ps.tables.index import KeyIndex
 from nbdist.ps.tables.links import LocalLink
 from nbdist.ps.tables.rows import Rows
 from nbdist.ps.tables.rules import Rule
+from nbdist.ps.tables.shard import TableShard
 from nbdist.ps.tables.spec import Spec
 from nbdist.ps.tables.storage import Matrix
 from nbdist.ps.tables.table import Table
@@ -76,7 +77,9 @@ def test_random_operations_match_a_dict(seed, evict):
         if action == "train":
             distinct = sorted(set(keys))
             grad = torch.ones(len(distinct), 2, dtype=torch.float64)
-            table.scatter("update", ints(distinct), grad, everywhere=True, scale=1.0, rule=rule)
+            table.scatter(
+                TableShard.update, ints(distinct), grad, everywhere=True, scale=1.0, rule=rule
+            )
             table.tick = 0
             for entry in (model.rows[key] for key in distinct):
                 entry[1] += 1

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from nbdist import comm
 from nbdist.ps import unit
+from nbdist.ps.dense.block import HostedBlock
 from nbdist.ps.dense.tensor import ServedTensor
 from nbdist.ps.ledger import Factor
 from nbdist.ps.optimizers import Recipe
@@ -19,7 +20,7 @@ class LocalCopy:
         self, served: ServedTensor, recipe: Recipe | None, options: unit.Options | None
     ) -> None:
         self.served = served
-        self._last = served.fetch("pull", kind="parameter", phase="move").to(
+        self._last = served.fetch(HostedBlock.pull, kind="parameter", phase="move").to(
             served.device, copy=True
         )
         self.unit = unit.Unit(self._last.clone(), recipe, options)
@@ -90,7 +91,7 @@ class LocalCopy:
         if self._changed:
             delta = (self.unit.value - self._last).div_(len(comm.world().trainers))
             for part, piece in self.served.cut(delta):
-                part.tell("shift", piece, kind="parameter")
+                part.tell(HostedBlock.shift, piece, kind="parameter")
             self._last.copy_(self.unit.value)
             self._changed, self.served.unchecked = False, True
         self.served.forget()

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nbdist._torch import autograd
+from nbdist.ps.dense.block import HostedBlock
 from nbdist.ps.dense.tensor import ServedTensor
 from nbdist.ps.pinned import upload
 from nbdist.ps.route import ask
@@ -76,5 +77,5 @@ def _pull(served: ServedTensor, ids: Tensor) -> Tensor:
     requests = []
     for part, own in zip(served.parts, ids.tensor_split(starts.tolist()), strict=True):
         part.record("other", "forward", own.nbytes, outgoing=True)
-        requests.append((part, "rows", own - part.block.start))
+        requests.append((part, HostedBlock.rows, own - part.block.start))
     return torch.cat([answer.result("parameter", "forward") for answer in ask(requests)])

@@ -10,6 +10,7 @@ from typing import Any
 from nbdist import comm, ps
 from nbdist.plan import Device, Served
 from nbdist.ps import unit
+from nbdist.ps.dense.block import HostedBlock
 from nbdist.ps.dense.block_server import BlockServer, block_server_key
 from nbdist.ps.dense.tensor import ServedTensor
 from nbdist.ps.route import BUCKET_BYTES, Part, Route, ask
@@ -55,7 +56,7 @@ class Servers:
             with contextlib.suppress(ps.ServerError):
                 route.flush()
                 if route in retired and comm.world().rank == 0:
-                    route.handle.post("drop", [part.key for part in retired[route]])
+                    route.handle.post(BlockServer.drop, [part.key for part in retired[route]])
             if route in held:
                 route.handle.holds = _list([part.name for part in held[route]], self._job.name)
             else:
@@ -78,7 +79,9 @@ class Servers:
             bucket.append(one)
             size += one.slot.info.nbytes
             if size >= BUCKET_BYTES or one is wanted[-1]:
-                answers = iter(ask([(part, "pull") for each in bucket for part in each.parts]))
+                answers = iter(
+                    ask([(part, HostedBlock.pull) for each in bucket for part in each.parts])
+                )
                 for each in bucket:
                     each.coming = [next(answers) for _ in each.parts]
                 bucket, size = [], 0
@@ -98,7 +101,7 @@ class Servers:
         for route, batch in batches.items():
             try:
                 route.flush()
-                route.handle.post("commit", step, options, batch)
+                route.handle.post(BlockServer.commit, step, options, batch)
             except ps.ServerError as error:
                 failure = error
         if failure is not None:
@@ -116,7 +119,7 @@ class Servers:
     ) -> list[Any]:
         self.flush()
         replies = [
-            route.handle.call("map_blocks", [part.key for part in parts], function, args)
+            route.handle.call(BlockServer.map_blocks, [part.key for part in parts], function, args)
             for route, parts in _by_route(p for served in tensors for p in served.parts).items()
         ]
         return [reply.result() for reply in replies]
@@ -139,11 +142,11 @@ class Servers:
         everyone.share(b"", "recovering")
         for route in self._routes.values() if first else ():
             with contextlib.suppress(ps.ServerError):
-                route.handle.call("cancel_joint").result()
+                route.handle.call(BlockServer.cancel_joint).result()
         everyone.share(b"", "recovering")
         for route, own in _by_route(parts).items():
             with contextlib.suppress(ps.ServerError):
-                route.ask([(part.key, "reset") for part in own]).result()
+                route.ask([(part.key, HostedBlock.reset) for part in own]).result()
         everyone.share(b"", "recovering")
 
     def close(self) -> None:

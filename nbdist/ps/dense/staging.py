@@ -9,6 +9,8 @@ from torch import Tensor
 from nbdist import comm, ps
 from nbdist.plan import PlanError
 from nbdist.ps import unit, wire
+from nbdist.ps.dense.block import HostedBlock
+from nbdist.ps.dense.block_server import BlockServer
 from nbdist.ps.dense.geo import LocalCopy
 from nbdist.ps.dense.tensor import ServedTensor
 from nbdist.ps.optimizers import Recipe
@@ -52,7 +54,9 @@ def _create(
         where = part.name, part.block.start, part.block.device.device
         sync = served.mode == "sync"
         replies.append(
-            part.route.handle.call("create", part.key, where, sync, recipe, options, pieces)
+            part.route.handle.call(
+                BlockServer.create, part.key, where, sync, recipe, options, pieces
+            )
         )
         for kind, piece in zip(("parameter", "gradient", "optimizer"), pieces, strict=True):
             part.record(kind, "move", wire.nbytes(piece), outgoing=True)
@@ -81,7 +85,9 @@ class Leaving:
             grad = self.holder.read_grad("move")
         elif spec.grad == "sparse" and self.sparse_mean is not None:
             grad = self.sparse_mean.to(served.device)
-        value = served.fetch("pull", kind="parameter", phase="move").to(served.device, copy=True)
+        value = served.fetch(HostedBlock.pull, kind="parameter", phase="move").to(
+            served.device, copy=True
+        )
         return Content(
             value, grad, unit.state_on(served.device, served.read_state("move"), self.options)
         )
@@ -98,7 +104,9 @@ class Leaving:
 
 def describe(leaving: Sequence[Leaving]) -> list[ContentSpec]:
     """*Together.* One exchange, which also carries each trainer's own sparse gradients."""
-    answers = iter(ask([(part, "outline") for one in leaving for part in one.served.parts]))
+    answers = iter(
+        ask([(part, HostedBlock.outline) for one in leaving for part in one.served.parts])
+    )
     notes = []
     for one in leaving:
         served, holder = one.served, one.holder

@@ -78,7 +78,7 @@ class StalenessClient:
         if self._inside and self._bound is not None:
             self._inside = False
             with contextlib.suppress(ps.ServerError):
-                self._bound.post("leave")
+                self._bound.post(StalenessBound.leave)
 
     def close(self) -> None:
         self.finish()
@@ -90,7 +90,9 @@ class StalenessClient:
         if self._bound is None or self._inside or not self._job.model.training:
             return False
         self._inside = True
-        self._bound.call("enter").result("other trainers to finish their steps (ps_staleness)")
+        self._bound.call(StalenessBound.enter).result(
+            "other trainers to finish their steps (ps_staleness)"
+        )
         return True
 
 

@@ -14,6 +14,7 @@ from nbdist import comm
 from nbdist.plan import Resolved, Served
 from nbdist.ps import optimizers, unit
 from nbdist.ps.dense import rows, staging
+from nbdist.ps.dense.block import HostedBlock
 from nbdist.ps.dense.geo import LocalCopy
 from nbdist.ps.dense.servers import Servers
 from nbdist.ps.dense.staleness import StalenessClient
@@ -233,7 +234,9 @@ class ServedStore(Store):
         unchecked = [served for served in self.served.values() if served.unchecked]
         for served in unchecked:
             served.unchecked = False
-        for answer in ask([(part, "check") for served in unchecked for part in served.parts]):
+        for answer in ask(
+            [(part, HostedBlock.check) for served in unchecked for part in served.parts]
+        ):
             answer.result()
 
     def recover(self, replaced: frozenset[str]) -> None:
@@ -264,7 +267,7 @@ class ServedStore(Store):
         """Per parameter, this trainer's async pushes by how many updates each had missed."""
         parts = [part for served in self.served.values() for part in served.parts]
         counts: dict[str, Counter[int]] = {part.name: Counter() for part in parts}
-        for answer in ask([(part, "staleness") for part in parts]):
+        for answer in ask([(part, HostedBlock.staleness) for part in parts]):
             counts[answer.part.name].update(answer.result())
         return {name: dict(sorted(count.items())) for name, count in counts.items() if count}
 
@@ -318,7 +321,9 @@ class ServedStore(Store):
 
     def _norms(self, slots: Sequence[Slot], order: float) -> list[float]:
         there = [self.served[slot] for slot in slots if slot not in self._copies]
-        answers = iter(ask([(part, "norm", order) for served in there for part in served.parts]))
+        answers = iter(
+            ask([(part, HostedBlock.norm, order) for served in there for part in served.parts])
+        )
         local = {slot: unit.norm(self._copies[slot].grad, order) for slot in self._copies}
         on_gpu = {slot: norm for slot, norm in local.items() if isinstance(norm, Tensor)}
         norms = local | dict(zip(on_gpu, download(*on_gpu.values()), strict=True))

@@ -10,9 +10,11 @@ from torch import Tensor
 from nbdist import comm
 from nbdist.ps import unit
 from nbdist.ps.dense import cutting
+from nbdist.ps.dense.block import HostedBlock
 from nbdist.ps.ledger import Factor, GradientLedger
 from nbdist.ps.pinned import download_sparse, upload
 from nbdist.ps.route import Answer, Part, ask
+from nbdist.ps.wire import Method
 from nbdist.sharding.store import Slot
 
 _SUM = "the sum of the finished passes"
@@ -40,7 +42,7 @@ class ServedTensor:
     def join(self, entries: Sequence[Any]) -> Any:
         return cutting.join(entries, self.shape, self.blocks)
 
-    def fetch(self, operation: str, *args: Any, kind: str, phase: str) -> Any:
+    def fetch(self, operation: Method, *args: Any, kind: str, phase: str) -> Any:
         """Ask every block, and join the answers."""
         answers = ask([(part, operation, *args) for part in self.parts])
         return self._join(answers, kind, phase)
@@ -54,7 +56,7 @@ class ServedTensor:
     def read(self, phase: str) -> Tensor:
         """Trainers keep a frozen tensor, instead of pulling it at each step."""
         if self.needs_pull:
-            self.coming = ask([(part, "pull") for part in self.parts])
+            self.coming = ask([(part, HostedBlock.pull) for part in self.parts])
         if self.coming is not None:
             answers, self.coming = self.coming, None
             self._kept = upload(self._join(answers, "parameter", phase), self.device)
@@ -73,7 +75,7 @@ class ServedTensor:
         self._write("value", value, stamp, "parameter")
 
     def read_state(self, phase: str) -> dict[str, Any]:
-        return self.fetch("state", kind="optimizer", phase=phase)
+        return self.fetch(HostedBlock.state, kind="optimizer", phase=phase)
 
     def write_state(self, state: dict[str, Any], stamp: Any) -> None:
         self._write("state", state, stamp, "optimizer")
@@ -98,7 +100,13 @@ class ServedTensor:
         if grad is not None:
             self._pushed = True
             for part, piece in self.cut(download_sparse(grad) if grad.is_sparse else grad):
-                part.tell("push", piece, not self._ledger.terms, kind="gradient", phase="backward")
+                part.tell(
+                    HostedBlock.push,
+                    piece,
+                    not self._ledger.terms,
+                    kind="gradient",
+                    phase="backward",
+                )
 
     def pushed_there(self) -> None:
         """The module that runs beside the block has pushed a gradient for this trainer."""
@@ -107,12 +115,12 @@ class ServedTensor:
     def finish_grad(self, step: int) -> None:
         factor = self._weight()
         for part in self.parts:
-            part.route.tell((part.key, "reduce", step, factor))
+            part.route.tell((part.key, HostedBlock.reduce, step, factor))
         self._ledger.reset(_SUM)
         self._pushed = False
 
     def read_grad(self, phase: str) -> Tensor:
-        grad = self.fetch("grad", (self._weight() or 0.0), kind="gradient", phase=phase)
+        grad = self.fetch(HostedBlock.grad, (self._weight() or 0.0), kind="gradient", phase=phase)
         if grad is None:
             return torch.zeros(self.shape, dtype=self.slot.param.dtype, device=self.device)
         return upload(grad, self.device, copy=True)
@@ -163,13 +171,13 @@ class ServedTensor:
 
     def _rescale_pushed(self, factor: Factor | None) -> None:
         for part in self.parts if self._pushed else ():
-            part.tell("rescale", None if factor is None else float(factor))
+            part.tell(HostedBlock.rescale, None if factor is None else float(factor))
 
     def _write(self, what: str, content: Any, stamp: Any, kind: str) -> None:
         """It is sent from a copy, since the caller may go on changing its own."""
         with comm.shield():
             for part, piece in self.cut(unit.map_tensors(content, lambda t: t.detach().clone())):
-                part.tell("write", what, piece, stamp, kind=kind)
+                part.tell(HostedBlock.write, what, piece, stamp, kind=kind)
                 part.route.flush()
         self.unchecked = True
 

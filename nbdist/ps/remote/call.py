@@ -15,6 +15,7 @@ from nbdist._torch import autograd
 from nbdist._torch import ps as private
 from nbdist.ps import wire
 from nbdist.ps.pinned import upload
+from nbdist.ps.remote.replica import ModuleReplica
 from nbdist.rpc import serializer
 
 if TYPE_CHECKING:
@@ -50,7 +51,14 @@ class PendingForward:
         try:
             changes = deployment.mirror.changes()
             self._reply = deployment.handle.call(
-                "forward", number, call.step, finished, changes, structure, tensors, modes
+                ModuleReplica.forward,
+                number,
+                call.step,
+                finished,
+                changes,
+                structure,
+                tensors,
+                modes,
             )
         except BaseException:
             call.failed()
@@ -120,7 +128,7 @@ class _Call:
             for param, served in zip(params, self.deployment.served, strict=True)
         ]
         reply = self.deployment.handle.call(
-            "backward", self.number, list(grads), private.keeps_graph(), staying
+            ModuleReplica.backward, self.number, list(grads), private.keeps_graph(), staying
         )
         self.record("activation", "backward", ":output", grads, outgoing=True)
         of_inputs, of_params, pushed = reply.result(f"the backward of {name}")

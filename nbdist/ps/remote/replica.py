@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from nbdist import comm, runtime
 from nbdist.ps import server
+from nbdist.ps.dense.block import HostedBlock
 from nbdist.ps.pinned import upload
 from nbdist.ps.remote.mirror import Changes, Mirror
 from nbdist.rpc import serializer
@@ -123,7 +124,9 @@ class ModuleReplica:
             of_inputs, of_params = _take_grads(graph.inputs), _take_grads(self._params)
         pushed = [n for n, grad in enumerate(of_params) if staying[n] and grad is not None]
         if pushed:
-            self._blocks().tell([(self._keys[n], "push", of_params[n]) for n in pushed])
+            self._blocks().tell(
+                [(self._keys[n], HostedBlock.push.__name__, of_params[n]) for n in pushed]
+            )
         return of_inputs, [None if staying[n] else g for n, g in enumerate(of_params)], pushed
 
     def _refresh(self, step: Any) -> None:
@@ -133,7 +136,9 @@ class ModuleReplica:
         block_server = self._blocks()
         sync = block_server.blocks[next(iter(self._keys.values()))].sync
         if sync or all(graph.step != step for graph in self._graphs.values()):
-            values = server.result(block_server.ask([(key, "use") for key in self._keys.values()]))
+            values = server.result(
+                block_server.ask([(key, HostedBlock.use.__name__) for key in self._keys.values()])
+            )
             for number, value in zip(self._keys, values, strict=True):
                 self._params[number].data = value
 

@@ -20,6 +20,7 @@ from torch.optim.optimizer import (
 from nbdist import runtime
 from nbdist.ps.tables.gradient import RowGradient, summed
 from nbdist.ps.tables.rules import Rule, family
+from nbdist.ps.tables.shard import TableShard
 from nbdist.ps.tables.table import Table
 
 
@@ -128,7 +129,9 @@ class Local:
             scale = 1.0 if factor is None else 1 / float(factor)
             rule = Rule.of(optimizer, group)
             keys, values = gradient.keys, gradient.values
-            self.table.scatter("update", keys, values, everywhere=True, scale=scale, rule=rule)
+            self.table.scatter(
+                TableShard.update, keys, values, everywhere=True, scale=scale, rule=rule
+            )
             self.table.stepped()
             self.table.catch_up()
         self.hidden = True

@@ -12,11 +12,15 @@ from nbdist.ps.errors import RemoteError
 from nbdist.ps.route import Part, Request, Route, ask
 from nbdist.ps.tables.shard import Reply, TableShard
 from nbdist.ps.tables.spec import Spec, TableFullError
+from nbdist.ps.wire import Method
 
-_PHASES = {
-    **dict.fromkeys(("lookup", "peek", "size_with"), "forward"),
-    "push": "backward",
-    **dict.fromkeys(("lowest", "gradient"), "update"),
+_PHASES: dict[Method, str] = {
+    TableShard.lookup: "forward",
+    TableShard.peek: "forward",
+    TableShard.size_with: "forward",
+    TableShard.push: "backward",
+    TableShard.lowest: "update",
+    TableShard.gradient: "update",
 }
 
 
@@ -47,20 +51,20 @@ class HostedLink:
         self.unanswered = False
         """Whether anything was posted since the last `sync`."""
 
-    def call(self, method: str, *tensors: Tensor, **options: Any) -> Callable[[], Reply]:
+    def call(self, method: Method, *tensors: Tensor, **options: Any) -> Callable[[], Reply]:
         self._leaving(method, tensors, options)
         [answer] = ask([(self._part, method, tensors, options)])
 
         def wait() -> Reply:
-            if method in ("lookup", "peek"):
+            if method in (TableShard.lookup, TableShard.peek):
                 return _result(answer.result, "parameter", "forward")
             returned, info = _result(answer.result)
-            self._meter(method, returned, info if method == "dump" else (), outgoing=False)
+            self._meter(method, returned, info if method is TableShard.dump else (), outgoing=False)
             return returned, info
 
         return wait
 
-    def post(self, method: str, *tensors: Tensor, **options: Any) -> None:
+    def post(self, method: Method, *tensors: Tensor, **options: Any) -> None:
         self._leaving(method, tensors, options)
         self.unanswered = True
         self._part.route.tell((self._part.key, method, tensors, options))
@@ -81,7 +85,7 @@ class HostedLink:
             self._open = False
             self._part.route.handle.close()
 
-    def _leaving(self, method: str, tensors: Sequence[Tensor], options: dict[str, Any]) -> None:
+    def _leaving(self, method: Method, tensors: Sequence[Tensor], options: dict[str, Any]) -> None:
         if not self._open:
             raise RuntimeError(
                 f"The rows of {self._part.name} were freed when its job was closed or replaced. "
@@ -90,12 +94,12 @@ class HostedLink:
         self._meter(method, tensors, options.get("names", ()), outgoing=True)
 
     def _meter(
-        self, method: str, tensors: Sequence[Tensor], names: Sequence[str], outgoing: bool
+        self, method: Method, tensors: Sequence[Tensor], names: Sequence[str], outgoing: bool
     ) -> None:
         for index, tensor in enumerate(tensors):
             if tensor.ndim == 1:
                 kind = "other"
-            elif method in ("push", "gradient"):
+            elif method in (TableShard.push, TableShard.gradient):
                 kind = "gradient"
             else:
                 kind = "optimizer" if names and names[index] != "rows" else "parameter"

@@ -9,6 +9,7 @@ from torch import Tensor
 from nbdist import comm
 from nbdist.ps.tables.shard import Reply, TableShard
 from nbdist.ps.tables.spec import Spec
+from nbdist.ps.wire import Method
 
 
 class ShardLink(Protocol):
@@ -18,10 +19,10 @@ class ShardLink(Protocol):
     def name(self) -> str:
         """The shard's device, such as ``"ps0/cpu"``."""
 
-    def call(self, method: str, *tensors: Tensor, **options: Any) -> Callable[[], Reply]:
+    def call(self, method: Method, *tensors: Tensor, **options: Any) -> Callable[[], Reply]:
         """Start a `TableShard` method, and return a function that waits for its reply."""
 
-    def post(self, method: str, *tensors: Tensor, **options: Any) -> None:
+    def post(self, method: Method, *tensors: Tensor, **options: Any) -> None:
         """Start a `TableShard` method. If it fails, a later call raises."""
 
 
@@ -32,10 +33,10 @@ class LocalLink:
         self.shard = TableShard(spec, device)
         self.name = str(device)
 
-    def call(self, method: str, *tensors: Tensor, **options: Any) -> Callable[[], Reply]:
+    def call(self, method: Method, *tensors: Tensor, **options: Any) -> Callable[[], Reply]:
         with comm.shield():  # The stop button must not leave a key without its row.
-            reply = self.shard.handle(method, tensors, options)
+            reply = self.shard.handle(method.__name__, tensors, options)
         return lambda: reply
 
-    def post(self, method: str, *tensors: Tensor, **options: Any) -> None:
+    def post(self, method: Method, *tensors: Tensor, **options: Any) -> None:
         self.call(method, *tensors, **options)

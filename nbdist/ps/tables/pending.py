@@ -10,8 +10,9 @@ from torch import Tensor
 from nbdist.ps.ledger import Factor, GradientLedger
 from nbdist.ps.tables.gradient import RowGradient, joined, summed
 from nbdist.ps.tables.rules import Rule
-from nbdist.ps.tables.shard import Stream
+from nbdist.ps.tables.shard import Stream, TableShard
 from nbdist.ps.tables.table import Table
+from nbdist.ps.wire import Method
 
 _MOST_TERMS = 16
 
@@ -102,14 +103,14 @@ class TableGradient:
 
     def read(self) -> RowGradient:
         """The whole gradient, by ascending key."""
-        replies = self._ask("gradient")
+        replies = self._ask(TableShard.gradient)
         keys = np.concatenate([tensors[0].numpy() for tensors in replies])
         values = torch.cat([tensors[1].cpu() for tensors in replies])
         return RowGradient(keys, values, True).sorted()
 
     def norm(self, order: float) -> Tensor:
         self.deliver()
-        replies = self.table.ask_all("norm", order=order, **self._named())
+        replies = self.table.ask_all(TableShard.norm, order=order, **self._named())
         norms = torch.tensor([norm for _, norm in replies], dtype=torch.float64, device="cpu")
         return torch.linalg.vector_norm(norms, order)
 
@@ -117,11 +118,11 @@ class TableGradient:
         """Step on every shard, also those with no keys: the step count is the table's."""
         self.deliver()
         for link in self.table.links:
-            link.post("commit", rule=rule, number=self._commits, **self._named())
+            link.post(TableShard.commit, rule=rule, number=self._commits, **self._named())
         self._commits += 1
         self.table.stepped()
 
-    def _ask(self, method: str) -> list[Sequence[Tensor]]:
+    def _ask(self, method: Method) -> list[Sequence[Tensor]]:
         self.deliver()
         return [tensors for tensors, _ in self.table.ask_all(method, **self._named())]
 
@@ -135,7 +136,7 @@ class TableGradient:
     def _push(self, gradient: RowGradient, name: tuple[int, int], source: int) -> None:
         # Alone in a stream, the order of this trainer's own messages is guarantee enough.
         self.table.scatter(
-            "push",
+            TableShard.push,
             gradient.keys,
             gradient.values,
             wait=self._sharers > 1,

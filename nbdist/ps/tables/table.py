@@ -13,8 +13,9 @@ from nbdist.ps.pinned import upload
 from nbdist.ps.tables.hashing import Ints, deduplicate, owners
 from nbdist.ps.tables.links import LocalLink, ShardLink
 from nbdist.ps.tables.scores import Cutoff, at_most, kth_lowest
-from nbdist.ps.tables.shard import Reply, ShardStatus
+from nbdist.ps.tables.shard import Reply, ShardStatus, TableShard
 from nbdist.ps.tables.spec import Chunk, Progress, Spec, TableFullError
+from nbdist.ps.wire import Method
 
 _CHUNK_BYTES = 8 << 20
 _LOOKUPS_PER_TRIM = 256
@@ -57,14 +58,14 @@ class Table:
                 self._trim_due = True
                 raise
 
-    def ask_all(self, method: str, **options: Any) -> list[Reply]:
+    def ask_all(self, method: Method, **options: Any) -> list[Reply]:
         self.catch_up()
         replies = [link.call(method, **options) for link in self.links]
         return [reply() for reply in replies]
 
     def scatter(
         self,
-        method: str,
+        method: Method,
         keys: Ints,
         *columns: Tensor,
         everywhere: bool = False,
@@ -113,11 +114,11 @@ class Table:
             uses = []
             if unique and self.spec.counts_uses:
                 uses.append(torch.from_numpy(np.bincount(inverse).astype(np.int64, copy=False)))
-            order, replies = self.scatter("lookup", keys, *uses, tick=self.tick)
+            order, replies = self.scatter(TableShard.lookup, keys, *uses, tick=self.tick)
             if self.tick % _LOOKUPS_PER_TRIM == 0:  # No step may ever come.
                 self.trim()
         else:
-            order, replies = self.scatter("peek", keys)
+            order, replies = self.scatter(TableShard.peek, keys)
         if order is not None:
             position = np.empty_like(order)
             position[order] = np.arange(len(order))
@@ -133,21 +134,21 @@ class Table:
         for start in range(0, len(distinct), self._chunk_rows):
             part = slice(start, start + self._chunk_rows)
             values = rows.index_select(0, last[part]).to(self.spec.dtype)
-            self.scatter("upsert", distinct[part], values, tick=self.tick)
+            self.scatter(TableShard.upsert, distinct[part], values, tick=self.tick)
         self.trim(once=False)
 
     def remove(self, keys: Ints) -> None:
-        self.scatter("remove", deduplicate(keys)[0])
+        self.scatter(TableShard.remove, deduplicate(keys)[0])
 
     def statuses(self) -> list[ShardStatus]:
-        return [status for _, status in self.ask_all("status")]
+        return [status for _, status in self.ask_all(TableShard.status)]
 
     def sizes(self) -> list[int]:
         """Rows per shard, without those that `max_rows` is about to evict."""
         cutoff = self._cutoff(self._bound)
         if cutoff is None:
             return [status.size for status in self.statuses()]
-        return [size for _, size in self.ask_all("size_above", cutoff=cutoff)]
+        return [size for _, size in self.ask_all(TableShard.size_above, cutoff=cutoff)]
 
     def export(self) -> tuple[Tensor, Tensor]:
         """The keys that `sizes` counts, ascending, and their rows, on the CPU."""
@@ -173,7 +174,7 @@ class Table:
     def restrict(self, n: int, *, once: bool = True) -> None:
         """Keep the best ``n`` rows. With ``once``, all trainers' calls here count as one."""
         call = (self.tick, n) if once else None
-        self.ask_all("evict", cutoff=self._cutoff(n), call=call, trainer=self.trainer)
+        self.ask_all(TableShard.evict, cutoff=self._cutoff(n), call=call, trainer=self.trainer)
 
     def trim(self, *, once: bool = True) -> None:
         """Enforce ``max_rows``."""
@@ -184,7 +185,7 @@ class Table:
         """The highest score that is not among the best ``n``."""
         if n is None or (excess := sum(status.size for status in self.statuses()) - n) <= 0:
             return None
-        replies = self.ask_all("lowest", k=excess)
+        replies = self.ask_all(TableShard.lowest, k=excess)
         # Another trainer may have evicted from some of the shards meanwhile.
         excess = min(excess, sum(size for _, size in replies) - n)
         if excess <= 0:
@@ -202,7 +203,7 @@ class Table:
                 f"max_rows={limit:,}. Raise max_rows, or use smaller batches."
             )
         if self.spec.evict is None:
-            _, replies = self.scatter("size_with", distinct, everywhere=True)
+            _, replies = self.scatter(TableShard.size_with, distinct, everywhere=True)
             if (size := sum(size for _, size in replies)) > limit:
                 raise TableFullError(
                     f"The table would grow to {size:,} rows, past max_rows={limit:,}. Raise "
@@ -227,7 +228,9 @@ class Table:
             for start in range(0, status.end, length)
         ]
         for link, start in spans[part::parts]:
-            tensors, names = link.call("dump", start=start, stop=start + length, slots=slots)()
+            tensors, names = link.call(
+                TableShard.dump, start=start, stop=start + length, slots=slots
+            )()
             yield dict(zip(names, tensors, strict=True))
 
     def whole(self, *, slots: bool = True) -> tuple[Progress, Chunk]:
@@ -254,16 +257,18 @@ class Table:
             for start in range(0, len(chunk["keys"]), self._chunk_rows):
                 keys, *columns = (chunk[name][start : start + self._chunk_rows] for name in names)
                 options: dict[str, Any] = {"names": names, "token": token, "progress": progress}
-                self.scatter("receive", keys.cpu().contiguous().numpy(), *columns, **options)
+                self.scatter(
+                    TableShard.receive, keys.cpu().contiguous().numpy(), *columns, **options
+                )
 
     def install(self, token: Hashable, progress: Progress) -> None:
-        self.ask_all("install", token=token, progress=_restored(progress))
+        self.ask_all(TableShard.install, token=token, progress=_restored(progress))
         self.tick = 0
 
     def restore(self, progress: Progress, chunks: Iterable[Chunk]) -> None:
         """Replace the contents. If that fails, the old ones stay."""
         token = ("restore", self.trainer)
-        self.ask_all("discard", token=token)
+        self.ask_all(TableShard.discard, token=token)
         self.receive(token, progress, chunks)
         self.install(token, progress)
 
