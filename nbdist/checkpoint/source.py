@@ -15,7 +15,7 @@ from nbdist.checkpoint.contents import Outline
 from nbdist.checkpoint.storage import Key, Reader
 from nbdist.plan import Served
 from nbdist.ps.tables import state as table_state
-from nbdist.ps.tables.spec import Chunk, Progress
+from nbdist.ps.tables.spec import Chunk, TableProgress
 from nbdist.sharding.mesh_store import MeshStore
 from nbdist.sharding.state import JobState
 from nbdist.sharding.store import Content, ContentSpec, Slot, Source, specs_of
@@ -88,7 +88,7 @@ class CheckpointSource(Source):
 
 @dataclass(frozen=True)
 class SavedTable:
-    """Reads as a `Table` does."""
+    """Reads as a `ShardedTable` does."""
 
     reader: Reader
     anchor: str
@@ -98,7 +98,7 @@ class SavedTable:
         keys = {name: contents.table_entry(self.anchor, name) for name in table_state.NAMES[1:]}
         return {name: key for name, key in keys.items() if key in self.reader.entries}
 
-    def progress(self) -> Progress:
+    def progress(self) -> TableProgress:
         entry = self.reader.whole(contents.table_entry(self.anchor, "progress"))
         return table_state.decode_progress(entry, self.columns)
 

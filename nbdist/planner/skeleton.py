@@ -13,7 +13,7 @@ from nbdist.ps.remote import RemoteModule
 from nbdist.ps.remote.module import _run_now
 from nbdist.ps.tables import DynamicEmbedding
 from nbdist.ps.tables.anchor import Local
-from nbdist.ps.tables.table import Table
+from nbdist.ps.tables.table import ShardedTable
 from nbdist.spmd.model_copy import copy_model
 
 _LARGEST_KEPT = 16 << 20
@@ -35,7 +35,7 @@ def skeleton(model: nn.Module) -> nn.Module:
         if isinstance(module, DynamicEmbedding):
             anchor = torch.empty(0, dtype=module.weight.dtype, device="cpu")
             module.weight = nn.Parameter(anchor, module.weight.requires_grad)
-            table = Table.local(module._binding.table.spec, anchor.device)
+            table = ShardedTable.local(module._binding.table.spec, anchor.device)
             module._binding = Local(module.weight, table)
     return copied
 

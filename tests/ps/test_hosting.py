@@ -13,7 +13,7 @@ import nbdist
 from nbdist import comm, ps
 from nbdist.plan import Device
 from nbdist.ps import server
-from nbdist.ps.transports.shared import lendable
+from nbdist.ps.transports.shared import shared_copy
 from tests.ps.support import using
 
 PS0 = Device("ps0")
@@ -22,7 +22,7 @@ PS0 = Device("ps0")
 class Box:
     def __init__(self):
         self.log, self.never = [], threading.Condition()
-        self.value, self.loan = lendable(torch.zeros(1 << 17))
+        self.value, self.loan = shared_copy(torch.zeros(1 << 17))
 
     def echo(self, value):
         return value

@@ -15,18 +15,18 @@ from nbdist.ps.tables.hashing import deduplicate, initial_rows, owners
 from nbdist.ps.tables.index import KeyIndex
 from nbdist.ps.tables.links import LocalLink
 from nbdist.ps.tables.rows import Rows
-from nbdist.ps.tables.rules import Rule
+from nbdist.ps.tables.rules import RowOptimizer
 from nbdist.ps.tables.shard import TableShard
 from nbdist.ps.tables.spec import Spec
 from nbdist.ps.tables.storage import Matrix
-from nbdist.ps.tables.table import Table
+from nbdist.ps.tables.table import ShardedTable
 
 CPU = torch.device("cpu")
 
 
 def sharded(shards, evict="lru", max_rows=None):
     spec = Spec(2, torch.float64, 3, 1.0, max_rows, evict)
-    return Table(spec, [LocalLink(spec, CPU) for _ in range(shards)])
+    return ShardedTable(spec, [LocalLink(spec, CPU) for _ in range(shards)])
 
 
 def ints(keys):
@@ -62,7 +62,7 @@ def test_random_operations_match_a_dict(seed, evict):
     rng = random.Random(seed)
     table, model = sharded(seed + 1, evict), Model(evict)
     universe = [0, -1, -2, 2**63 - 1, -(2**63), *(rng.getrandbits(64) - 2**63 for _ in range(300))]
-    rule = Rule("adagrad", lr=0.1, accumulator=0.5)
+    rule = RowOptimizer("adagrad", lr=0.1, accumulator=0.5)
     for _ in range(200):
         keys = rng.choices(universe[: rng.choice([10, 305])], k=rng.choice([0, 1, 5, 40]))
         action = rng.choice(["use", "train", "train", "peek", "upsert", "remove", "evict", "move"])
@@ -181,7 +181,7 @@ def test_string_keys_are_stable():
 
 def test_a_late_trainer_does_not_evict_twice():
     first = sharded(2)
-    second = Table(first.spec, first.links, trainer=1)
+    second = ShardedTable(first.spec, first.links, trainer=1)
     for table in (first, second):
         table.fetch(np.arange(10), insert=True, unique=True)
     first.restrict(4)

@@ -19,7 +19,7 @@ from torch import Tensor
 from nbdist.ps import unit
 from nbdist.ps.optimizers import Recipe
 from nbdist.ps.pinned import upload
-from nbdist.ps.transports.shared import lendable
+from nbdist.ps.transports.shared import shared_copy
 from nbdist.sharding.reshard import is_elementwise
 
 JOINT = ("reduce", "update")
@@ -58,19 +58,19 @@ class HostedBlock:
         grad: Tensor | None = None,
     ) -> None:
         self.name, self.start, self.sync = name, start, sync
-        self._loan: Tensor | None
-        self.value, self._loan = lendable(value) if sync else (value.clone(), None)
+        self._alias: Tensor | None
+        self.value, self._alias = shared_copy(value) if sync else (value.clone(), None)
         self.unit = unit.Unit(self.value, recipe, options)
         self.updates = 0
         teams = [range(trainers)] if sync else [[rank] for rank in range(trainers)]
         self._lanes = [_Lane(team, None if grad is None else grad.clone()) for team in teams]
         self._queues: list[deque[BlockOperation]] = [deque() for _ in range(trainers)]
-        self._stirred: set[int] = set()
+        self._may_be_ready: set[int] = set()
         self._lock, self._running = threading.Lock(), False
         self._changing = threading.Lock()  # a sparse tensor can't be read during an in-place op
         self._error: Exception | None = None
         # Sync mode: what each trainer has written, and how often. The others don't see it yet.
-        self._drafts: dict[str, dict[int, tuple[int, Any]]] = {}
+        self._writes: dict[str, dict[int, tuple[int, Any]]] = {}
         self._last_write: dict[str, Any] = {}
         self._seen = [0] * trainers
         self._staleness: list[Counter[int]] = [Counter() for _ in range(trainers)]
@@ -79,7 +79,7 @@ class HostedBlock:
         """Queue an operation. If this returns True, the caller must see that `run` is called."""
         with self._lock:
             self._queues[rank].append(operation)
-            self._stirred.add(rank)
+            self._may_be_ready.add(rank)
             idle, self._running = not self._running, True
         return idle
 
@@ -96,7 +96,7 @@ class HostedBlock:
                     break
                 members = self._lane(rank).members if operation.name in JOINT else [rank]
                 batch = [self._queues[member].popleft() for member in members]
-                self._stirred.update(members)
+                self._may_be_ready.update(members)
             self._perform(rank, batch)
             del ready, operation, batch
         hand_over(self.run)
@@ -110,7 +110,7 @@ class HostedBlock:
                 for queue in queues:
                     for extra in [one for one in queue if one.name in JOINT][complete:]:
                         del queue[max(i for i, one in enumerate(queue) if one is extra)]
-            self._stirred.update(range(len(self._queues)))
+            self._may_be_ready.update(range(len(self._queues)))
 
     def memory(self) -> dict[str, int]:
         with self._changing:
@@ -123,12 +123,12 @@ class HostedBlock:
     def _next(self) -> tuple[int, BlockOperation] | None:
         """Changes go before reads, so that an async read sees every step that has returned."""
         read = None
-        for rank in list(self._stirred):
+        for rank in list(self._may_be_ready):
             queue = self._queues[rank]
             if not queue or (
                 queue[0].name in JOINT and not all(map(self._is_at_joint, self._lane(rank).members))
             ):
-                self._stirred.discard(rank)
+                self._may_be_ready.discard(rank)
             elif queue[0].done is None:
                 return rank, queue[0]
             else:
@@ -193,7 +193,7 @@ class HostedBlock:
         lane.cleared.clear()
 
     def update(self, rank: int, calls: list[tuple[int, float, unit.Options]]) -> None:
-        for what in list(self._drafts):
+        for what in list(self._writes):
             self._publish(what)
         lane, (_, factor, options) = self._lane(rank), calls[0]
         if lane.grad is not None:
@@ -234,10 +234,10 @@ class HostedBlock:
         """Replace the "value", "state" or "grad". Every trainer does, and it takes effect once."""
         content = unit.map_tensors(content, lambda t: upload(t, self.value.device, copy=True))
         if self.sync:
-            drafts = self._drafts.setdefault(what, {})
-            count = drafts.get(rank, (0,))[0] + 1
-            drafts[rank] = count, content
-            if len(drafts) == len(self._queues) and all(n == count for n, _ in drafts.values()):
+            writes = self._writes.setdefault(what, {})
+            count = writes.get(rank, (0,))[0] + 1
+            writes[rank] = count, content
+            if len(writes) == len(self._queues) and all(n == count for n, _ in writes.values()):
                 self._publish(what)
         elif what == "grad" or stamp is None:
             self._set(rank, what, content)
@@ -248,7 +248,7 @@ class HostedBlock:
     def pull(self, rank: int) -> Tensor:
         """The value, to be sent."""
         value = self.use(rank)
-        return self._loan if value is self.value and self._loan is not None else value
+        return self._alias if value is self.value and self._alias is not None else value
 
     def use(self, rank: int) -> Tensor:
         """The value, as it will stay until this trainer's next update."""
@@ -295,15 +295,15 @@ class HostedBlock:
         lane.grad, self._error = None, None
         lane.pushed.clear()
         lane.cleared.clear()
-        self._drafts.pop("grad", None)
+        self._writes.pop("grad", None)
 
     def _own(self, rank: int, what: str, shared: Any) -> Any:
-        return self._drafts.get(what, {}).get(rank, (0, shared))[1]
+        return self._writes.get(what, {}).get(rank, (0, shared))[1]
 
     def _publish(self, what: str) -> None:
-        """Where the trainers' drafts differ, the first trainer's counts."""
-        if drafts := self._drafts.pop(what, None):
-            self._set(0, what, drafts[min(drafts)][1])
+        """Where the trainers' writes differ, the first trainer's counts."""
+        if writes := self._writes.pop(what, None):
+            self._set(0, what, writes[min(writes)][1])
 
     def _set(self, rank: int, what: str, content: Any) -> None:
         if what == "value":

@@ -19,15 +19,15 @@ from torch.optim.optimizer import (
 
 from nbdist import runtime
 from nbdist.ps.tables.gradient import RowGradient, summed
-from nbdist.ps.tables.rules import Rule, family
+from nbdist.ps.tables.rules import RowOptimizer, family
 from nbdist.ps.tables.shard import TableShard
-from nbdist.ps.tables.table import Table
+from nbdist.ps.tables.table import ShardedTable
 
 
 class Binding(Protocol):
     """What connects a module to its rows: a `Local`, or a job."""
 
-    table: Table
+    table: ShardedTable
 
     def add(self, gradient: RowGradient) -> None:
         """Take a gradient from backward."""
@@ -74,7 +74,7 @@ class Anchor(nn.Parameter):
 class Local:
     """A table in this process, and its gradient."""
 
-    def __init__(self, anchor: nn.Parameter, table: Table) -> None:
+    def __init__(self, anchor: nn.Parameter, table: ShardedTable) -> None:
         self.anchor, self.table = anchor, table
         self.hidden = False
         self._parts: list[RowGradient] = []
@@ -127,7 +127,7 @@ class Local:
         overflow, factor = (getattr(optimizer, name, None) for name in ("found_inf", "grad_scale"))
         if gradient is not None and not overflow:
             scale = 1.0 if factor is None else 1 / float(factor)
-            rule = Rule.of(optimizer, group)
+            rule = RowOptimizer.of(optimizer, group)
             keys, values = gradient.keys, gradient.values
             self.table.scatter(
                 TableShard.update, keys, values, everywhere=True, scale=scale, rule=rule

@@ -18,8 +18,8 @@ from nbdist.ps.tables import state
 from nbdist.ps.tables.anchor import Binding, Local, binding_of
 from nbdist.ps.tables.gradient import RowGradient, sum_rows
 from nbdist.ps.tables.hashing import Ints
-from nbdist.ps.tables.spec import Progress, Spec
-from nbdist.ps.tables.table import Fetched, Table
+from nbdist.ps.tables.spec import Spec, TableProgress
+from nbdist.ps.tables.table import Fetched, ShardedTable
 
 
 class DynamicEmbedding(nn.Module):
@@ -69,7 +69,7 @@ class DynamicEmbedding(nn.Module):
         limit = None if max_rows is None else _whole("max_rows", max_rows, 1)
         width, seed = _whole("dim", dim, 1), _whole("seed", seed, -math.inf)
         spec = Spec(width, self.weight.dtype, seed, float(init_std), limit, evict)
-        self._binding: Binding = Local(self.weight, Table.local(spec, self._home()))
+        self._binding: Binding = Local(self.weight, ShardedTable.local(spec, self._home()))
 
     @property
     def dim(self) -> int:
@@ -126,7 +126,7 @@ class DynamicEmbedding(nn.Module):
 
     def reset_parameters(self) -> None:
         """Drop every row and the step count, so that all keys start again from the seed."""
-        self._bound().table.restore(Progress(), [])
+        self._bound().table.restore(TableProgress(), [])
 
     def extra_repr(self) -> str:
         spec = self._binding.table.spec
@@ -191,7 +191,7 @@ class DynamicEmbedding(nn.Module):
             )
         table, device = old.table, self._home()
         if (table.spec.dtype, table.links[0].name) != (weight.dtype, str(device)):
-            table = Table.local(replace(table.spec, dtype=weight.dtype), device)
+            table = ShardedTable.local(replace(table.spec, dtype=weight.dtype), device)
             table.restore(old.table.progress(), old.table.chunks())
         elif old.anchor is weight:
             return old
@@ -254,7 +254,7 @@ class DynamicEmbedding(nn.Module):
         if binding_of(self.weight) is not None:  # A shallow copy: the anchor is taken.
             anchor = torch.empty(0, dtype=spec.dtype, device=self._home())
             self._parameters = {"weight": nn.Parameter(anchor, self.weight.requires_grad)}
-        self._binding = Local(self.weight, Table.local(spec, self._home()))
+        self._binding = Local(self.weight, ShardedTable.local(spec, self._home()))
         progress, whole = state.decode(entries, spec)
         self._binding.table.restore(progress, [whole])
 

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from nbdist.ps.ledger import Factor, GradientLedger
 from nbdist.ps.tables.gradient import RowGradient, joined, summed
-from nbdist.ps.tables.rules import Rule
+from nbdist.ps.tables.rules import RowOptimizer
 from nbdist.ps.tables.shard import Stream, TableShard
-from nbdist.ps.tables.table import Table
+from nbdist.ps.tables.table import ShardedTable
 from nbdist.ps.wire import Method
 
 _MOST_TERMS = 16
@@ -34,7 +34,7 @@ class TableGradient:
     ``sharers`` is the number of trainers whose gradients the stream averages.
     """
 
-    def __init__(self, table: Table, stream: Stream, sharers: int) -> None:
+    def __init__(self, table: ShardedTable, stream: Stream, sharers: int) -> None:
         self.table, self._stream, self._sharers = table, stream, sharers
         self.exists = False
         """Whether ``.grad`` is a tensor, if only an empty one."""
@@ -114,7 +114,7 @@ class TableGradient:
         norms = torch.tensor([norm for _, norm in replies], dtype=torch.float64, device="cpu")
         return torch.linalg.vector_norm(norms, order)
 
-    def commit(self, rule: Rule) -> None:
+    def commit(self, rule: RowOptimizer) -> None:
         """Step on every shard, also those with no keys: the step count is the table's."""
         self.deliver()
         for link in self.table.links:

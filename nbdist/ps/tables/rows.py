@@ -10,9 +10,9 @@ from torch import Tensor
 from nbdist.ps.pinned import upload
 from nbdist.ps.tables.hashing import Ints, deduplicate, initial_rows
 from nbdist.ps.tables.index import MAX_PLACES, KeyIndex
-from nbdist.ps.tables.rules import Rule
+from nbdist.ps.tables.rules import RowOptimizer
 from nbdist.ps.tables.scores import Scores
-from nbdist.ps.tables.spec import Chunk, Progress, Spec, TableFullError
+from nbdist.ps.tables.spec import Chunk, Spec, TableFullError, TableProgress
 from nbdist.ps.tables.storage import Matrix
 
 _TICK_BITS = 30
@@ -26,7 +26,7 @@ class Rows:
     on every shard and whichever trainer's request arrives first.
     """
 
-    def __init__(self, spec: Spec, device: torch.device, progress: Progress) -> None:
+    def __init__(self, spec: Spec, device: torch.device, progress: TableProgress) -> None:
         self.spec, self.device, self.progress = spec, device, progress
         self.index = KeyIndex()
         self.scores = Scores(self.index, spec.counts_uses)
@@ -73,7 +73,7 @@ class Rows:
         self._last_use = None
         self.index.remove(keys)
 
-    def update(self, keys: Ints, grad: Tensor, scale: float, rule: Rule) -> None:
+    def update(self, keys: Ints, grad: Tensor, scale: float, rule: RowOptimizer) -> None:
         """One optimizer step. A row that was dropped since its lookup starts afresh."""
         self._prepare(rule)
         steps = self.progress.steps + 1
@@ -162,7 +162,7 @@ class Rows:
                 f"memory than {self.device} can give. {_REMEDY}"
             ) from error
 
-    def _prepare(self, rule: Rule) -> None:
+    def _prepare(self, rule: RowOptimizer) -> None:
         """Make the slots that ``rule`` needs. Another kind of optimizer starts from nothing."""
         same = rule.family == self.progress.family
         if same and self.slots.keys() >= rule.slots.keys():
@@ -175,7 +175,7 @@ class Rows:
             slot.data[: self.index.end] = rule.slots[name]
         self.slots = kept | new
         steps = self.progress.steps if same else 0
-        self.progress = Progress(
+        self.progress = TableProgress(
             steps, self.progress.era, rule.family, tuple(self.slots), rule.accumulator
         )
 

@@ -34,7 +34,7 @@ def family(optimizer: optim.Optimizer) -> str:
 
 
 @dataclass(frozen=True)
-class Rule:
+class RowOptimizer:
     """One step's hyperparameters. Only the rows with a gradient change, slots included."""
 
     family: str
@@ -52,7 +52,7 @@ class Rule:
     amsgrad: bool = False
 
     @classmethod
-    def of(cls, optimizer: optim.Optimizer, group: Mapping[str, Any]) -> "Rule":
+    def of(cls, optimizer: optim.Optimizer, group: Mapping[str, Any]) -> "RowOptimizer":
         numbers = ("weight_decay", "momentum", "dampening", "lr_decay", "eps")
         options: dict[str, Any] = {name: float(group.get(name, 0)) for name in numbers}
         options |= {name: bool(group.get(name)) for name in ("maximize", "nesterov", "amsgrad")}

@@ -11,9 +11,9 @@ from torch import Tensor
 from nbdist.ps.pinned import upload
 from nbdist.ps.tables.gradient import RowGradient, summed
 from nbdist.ps.tables.rows import Rows
-from nbdist.ps.tables.rules import Rule
+from nbdist.ps.tables.rules import RowOptimizer
 from nbdist.ps.tables.scores import Cutoff
-from nbdist.ps.tables.spec import Progress, Spec
+from nbdist.ps.tables.spec import Spec, TableProgress
 
 Reply = tuple[Sequence[Tensor], Any]
 """Tensors, and a little plain data."""
@@ -30,7 +30,7 @@ _NOTHING: Reply = ((), None)
 class ShardStatus(NamedTuple):
     size: int
     end: int
-    progress: Progress
+    progress: TableProgress
 
 
 class TableShard:
@@ -42,7 +42,7 @@ class TableShard:
     """
 
     def __init__(self, spec: Spec, device: torch.device) -> None:
-        self.rows = Rows(spec, device, Progress())
+        self.rows = Rows(spec, device, TableProgress())
         self._lock = threading.Lock()
         self._staged: dict[Stream, dict[tuple[int, int], dict[int, RowGradient]]] = {}
         self._committed: dict[Stream, int] = {}
@@ -128,18 +128,18 @@ class TableShard:
         gradient, scale = self._total(stream, terms)
         return (torch.from_numpy(gradient.keys), gradient.values * scale), None
 
-    def commit(self, *, stream: Stream, terms: Terms, rule: Rule, number: int) -> None:
+    def commit(self, *, stream: Stream, terms: Terms, rule: RowOptimizer, number: int) -> None:
         """Apply a gradient. Of the trainers that share a stream, the first to commit decides."""
         if number > self._committed.get(stream, -1):
             gradient, scale = self._total(stream, terms)
             self._update(gradient, scale, rule)
             self._committed[stream] = number
 
-    def update(self, keys: Tensor, values: Tensor, *, scale: float, rule: Rule) -> None:
+    def update(self, keys: Tensor, values: Tensor, *, scale: float, rule: RowOptimizer) -> None:
         """Apply the gradient of distinct keys at once, as a local table does."""
         self._update(RowGradient(_host(keys), values, True), scale, rule)
 
-    def _update(self, gradient: RowGradient, scale: float, rule: Rule) -> None:
+    def _update(self, gradient: RowGradient, scale: float, rule: RowOptimizer) -> None:
         self.rows.update(gradient.keys, gradient.values, scale, rule)
         self._evictions.clear()
 
@@ -167,14 +167,14 @@ class TableShard:
         return (), function(self.rows, *args)
 
     def receive(
-        self, *tensors: Tensor, names: Sequence[str], token: Hashable, progress: Progress
+        self, *tensors: Tensor, names: Sequence[str], token: Hashable, progress: TableProgress
     ) -> None:
         if token not in self._incoming:
             self._incoming[token] = Rows(self.rows.spec, self.rows.device, progress)
         chunk = dict(zip(names, tensors, strict=True))
         self._incoming[token].load({n: t if t.ndim == 2 else t.cpu() for n, t in chunk.items()})
 
-    def install(self, *, token: Hashable, progress: Progress) -> None:
+    def install(self, *, token: Hashable, progress: TableProgress) -> None:
         empty = Rows(self.rows.spec, self.rows.device, progress)
         self.rows = self._incoming.pop(token, empty)
         self._evictions.clear()

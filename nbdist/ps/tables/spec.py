@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 Chunk = dict[str, Tensor]
-"""Some rows with all that belongs to them, under the names of `Progress.columns`."""
+"""Some rows with all that belongs to them, under the names of `TableProgress.columns`."""
 
 
 class TableFullError(RuntimeError):
@@ -30,7 +30,7 @@ class Spec:
 
 
 @dataclass(frozen=True)
-class Progress:
+class TableProgress:
     """How far training has come."""
 
     steps: int = 0

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nbdist.ps.tables.spec import Chunk, Progress, Spec
+from nbdist.ps.tables.spec import Chunk, Spec, TableProgress
 
 FORMAT = 1
 
@@ -23,7 +23,7 @@ omitted = ContextVar("omitted", default=False)
 """While true, ``state_dict`` leaves the rows out: a checkpoint has the shards write their own."""
 
 
-def encode(progress: Progress, whole: Chunk) -> dict[str, Tensor]:
+def encode(progress: TableProgress, whole: Chunk) -> dict[str, Tensor]:
     family = _FAMILIES.index(progress.family)
     numbers = [FORMAT, progress.steps, progress.era, family]
     # Integers, so that casting a state_dict's floats to half precision can't garble them.
@@ -31,7 +31,7 @@ def encode(progress: Progress, whole: Chunk) -> dict[str, Tensor]:
     return {"progress": torch.tensor(numbers, device="cpu"), **whole}
 
 
-def decode(entries: Mapping[str, Tensor], spec: Spec) -> tuple[Progress, Chunk]:
+def decode(entries: Mapping[str, Tensor], spec: Spec) -> tuple[TableProgress, Chunk]:
     """Raises `ValueError` if the entries are not a table of this width."""
     progress = decode_progress(entries["progress"], entries)
     whole = {name: value.detach() for name, value in entries.items() if name != "progress"}
@@ -41,7 +41,7 @@ def decode(entries: Mapping[str, Tensor], spec: Spec) -> tuple[Progress, Chunk]:
     return progress, whole
 
 
-def decode_progress(entry: Tensor, names: Container[str]) -> Progress:
+def decode_progress(entry: Tensor, names: Container[str]) -> TableProgress:
     version, *numbers = entry.flatten().tolist() or [None]
     if version != FORMAT:
         raise ValueError(
@@ -53,7 +53,7 @@ def decode_progress(entry: Tensor, names: Container[str]) -> Progress:
     steps, era, family, accumulator = numbers
     slots = tuple(name for name in _SLOTS if f"slots.{name}" in names)
     accumulator = float(np.int64(accumulator).view(np.float64))
-    return Progress(steps, era, _FAMILIES[family], slots, accumulator)
+    return TableProgress(steps, era, _FAMILIES[family], slots, accumulator)
 
 
 def check(chunk: Chunk, dim: int) -> None:

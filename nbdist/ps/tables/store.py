@@ -21,8 +21,8 @@ from nbdist.ps.tables.anchor import Local, register
 from nbdist.ps.tables.gradient import RowGradient, summed
 from nbdist.ps.tables.hosted import HostedLink
 from nbdist.ps.tables.pending import TableGradient
-from nbdist.ps.tables.rules import Rule
-from nbdist.ps.tables.table import Table
+from nbdist.ps.tables.rules import RowOptimizer
+from nbdist.ps.tables.table import ShardedTable
 from nbdist.sharding import coordinator
 from nbdist.sharding.agreement import attempt
 from nbdist.sharding.state import JobState
@@ -38,7 +38,7 @@ class SharedBinding:
 
     job: JobState
     slot: Slot
-    table: Table
+    table: ShardedTable
     links: list[HostedLink]
     pending: TableGradient
     on_grad: Callable[[Slot], None]
@@ -83,7 +83,7 @@ class TableStore(Store):
     def lockstep(self) -> bool:
         return self._mode == "sync" and bool(self.slots)
 
-    def table(self, slot: Slot) -> Table:
+    def table(self, slot: Slot) -> ShardedTable:
         return self._held[slot].table
 
     # Moves
@@ -113,7 +113,7 @@ class TableStore(Store):
         def copy() -> None:
             for (slot, placement, *_), (spec, progress, key) in agreed:
                 assert isinstance(placement, Served)
-                table = Table(spec, (), self._rank)
+                table = ShardedTable(spec, (), self._rank)
                 pending = self._new_pending(table)
                 shared = SharedBinding(self.job, slot, table, [], pending, self._on_grad)
                 self._staged[slot] = shared
@@ -169,7 +169,7 @@ class TableStore(Store):
         """*Together.* Give each trainer's module a whole table of its own."""
         self.quiesce()
         shared = self._held[slot]
-        table = Table.local(shared.table.spec, slot.param.device)
+        table = ShardedTable.local(shared.table.spec, slot.param.device)
         attempt(
             f"collecting {slot.name}",
             lambda: table.restore(shared.table.progress(), shared.table.chunks()),
@@ -186,7 +186,7 @@ class TableStore(Store):
         parts = [part for part in carried if part is not None]
         return summed(parts).scaled(1 / self._trainers) if parts else None
 
-    def _new_pending(self, table: Table) -> TableGradient:
+    def _new_pending(self, table: ShardedTable) -> TableGradient:
         if self._mode == "sync":
             return TableGradient(table, (self._generation, -1), self._trainers)
         return TableGradient(table, (self._generation, self._rank), 1)
@@ -266,7 +266,7 @@ class TableStore(Store):
                 options = group.options
                 if self._mode == "geo":  # As a dense parameter gets the mean of trainers' changes.
                     options = {**options, "lr": options["lr"] / self._trainers}
-                self._held[slot].pending.commit(Rule.of(self.job.optimizer, options))
+                self._held[slot].pending.commit(RowOptimizer.of(self.job.optimizer, options))
         if self._mode != "sync":
             # Whoever learns that this step has returned must find it on the shards.
             with suppress(comm.Aborted):

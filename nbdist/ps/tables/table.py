@@ -14,7 +14,7 @@ from nbdist.ps.tables.hashing import Ints, deduplicate, owners
 from nbdist.ps.tables.links import LocalLink, ShardLink
 from nbdist.ps.tables.scores import Cutoff, at_most, kth_lowest
 from nbdist.ps.tables.shard import Reply, ShardStatus, TableShard
-from nbdist.ps.tables.spec import Chunk, Progress, Spec, TableFullError
+from nbdist.ps.tables.spec import Chunk, Spec, TableFullError, TableProgress
 from nbdist.ps.wire import Method
 
 _CHUNK_BYTES = 8 << 20
@@ -29,7 +29,7 @@ class Fetched(NamedTuple):
     inverse: Ints
 
 
-class Table:
+class ShardedTable:
     """No method is collective: any trainer may call it alone, or all may make the same call."""
 
     def __init__(self, spec: Spec, links: Sequence[ShardLink], trainer: int = 0) -> None:
@@ -39,7 +39,7 @@ class Table:
         self._trim_due = False
 
     @classmethod
-    def local(cls, spec: Spec, device: torch.device) -> "Table":
+    def local(cls, spec: Spec, device: torch.device) -> "ShardedTable":
         return cls(spec, [LocalLink(spec, device)])
 
     # Messages
@@ -216,7 +216,7 @@ class Table:
     def _chunk_rows(self) -> int:
         return max(1, _CHUNK_BYTES // (self.spec.dim * self.spec.dtype.itemsize + 16))
 
-    def progress(self) -> Progress:
+    def progress(self) -> TableProgress:
         return max((status.progress for status in self.statuses()), key=lambda p: p.era)
 
     def chunks(self, part: int = 0, parts: int = 1, *, slots: bool = True) -> Iterator[Chunk]:
@@ -233,9 +233,9 @@ class Table:
             )()
             yield dict(zip(names, tensors, strict=True))
 
-    def whole(self, *, slots: bool = True) -> tuple[Progress, Chunk]:
+    def whole(self, *, slots: bool = True) -> tuple[TableProgress, Chunk]:
         """Everything, on the CPU and in the order of the keys."""
-        progress = self.progress() if slots else Progress()
+        progress = self.progress() if slots else TableProgress()
         names = progress.columns(self.spec)
         parts: dict[str, list[Tensor]] = {name: [] for name in names}
         for chunk in self.chunks(slots=slots):
@@ -249,7 +249,7 @@ class Table:
             whole[name] = torch.cat([empty, *parts.pop(name)]).index_select(0, order)
         return progress, whole
 
-    def receive(self, token: Hashable, progress: Progress, chunks: Iterable[Chunk]) -> None:
+    def receive(self, token: Hashable, progress: TableProgress, chunks: Iterable[Chunk]) -> None:
         """Add to the contents that `install` will put in force. Trainers may share the work."""
         progress = _restored(progress)
         for chunk in chunks:
@@ -261,11 +261,11 @@ class Table:
                     TableShard.receive, keys.cpu().contiguous().numpy(), *columns, **options
                 )
 
-    def install(self, token: Hashable, progress: Progress) -> None:
+    def install(self, token: Hashable, progress: TableProgress) -> None:
         self.ask_all(TableShard.install, token=token, progress=_restored(progress))
         self.tick = 0
 
-    def restore(self, progress: Progress, chunks: Iterable[Chunk]) -> None:
+    def restore(self, progress: TableProgress, chunks: Iterable[Chunk]) -> None:
         """Replace the contents. If that fails, the old ones stay."""
         token = ("restore", self.trainer)
         self.ask_all(TableShard.discard, token=token)
@@ -273,6 +273,6 @@ class Table:
         self.install(token, progress)
 
 
-def _restored(progress: Progress) -> Progress:
+def _restored(progress: TableProgress) -> TableProgress:
     """Ticks start again after a restore, so the era moves on to keep later uses later."""
     return replace(progress, era=progress.era + 1)

@@ -1,4 +1,4 @@
-"""Shared memory between workers on one host: one copy for a message, and none for a loan."""
+"""Shared memory between workers on one host: one copy for a message, and none by reference."""
 
 import os
 import sys
@@ -17,7 +17,7 @@ from nbdist.ps.wire import Spec, spec_of
 from nbdist.rpc.framing import MAX_FDS
 
 # Smaller tensors are cheaper to copy than to map.
-_SMALLEST_LOAN = 256 << 10
+_SMALLEST_MAPPED = 256 << 10
 
 
 class _Segment:
@@ -26,12 +26,12 @@ class _Segment:
         weakref.finalize(self, os.close, self.fd)
 
 
-def lendable(value: Tensor) -> tuple[Tensor, Tensor]:
+def shared_copy(value: Tensor) -> tuple[Tensor, Tensor]:
     """A copy of ``value``, and an alias of that copy which is sent by reference where it can be.
 
     Receivers of the alias see later changes to the copy, but can't make any.
     """
-    if value.is_cpu and value.nbytes >= _SMALLEST_LOAN and sys.platform == "linux":
+    if value.is_cpu and value.nbytes >= _SMALLEST_MAPPED and sys.platform == "linux":
         try:
             segment = _Segment(value.nbytes)
         except OSError:
@@ -59,33 +59,39 @@ class SharedMemory(Transport):
         self._pool = buffers.Pool(self._allocate)
         self._new: list[tuple[int, int, bool]] = []
         self._fds: list[int] = []
-        self._lent: set[int] = set()
+        self._announced: set[int] = set()
         self._dropped: list[int] = []
         self._mapped: dict[int, np.ndarray] = {}
         self._warned = False
 
     def pack(self, tensors: Sequence[Tensor]) -> tuple[Any, list[int]]:
-        loans = [self._lend(tensor) for tensor in tensors]
-        copied = [tensor for tensor, loan in zip(tensors, loans, strict=True) if loan is None]
+        references = [self._refer_to(tensor) for tensor in tensors]
+        copied = [
+            tensor
+            for tensor, reference in zip(tensors, references, strict=True)
+            if reference is None
+        ]
         where = self._copy(copied) if copied else None
         new, fds, self._new, self._fds = self._new, self._fds, [], []
         dropped = [self._dropped.pop() for _ in range(len(self._dropped))]
-        self._lent.difference_update(dropped)
-        return (new, dropped, loans, where), fds
+        self._announced.difference_update(dropped)
+        return (new, dropped, references, where), fds
 
     def unpack(self, note: Any, fds: list[int], specs: Sequence[Spec]) -> list[Tensor]:
-        new, dropped, loans, where = note
+        new, dropped, references, where = note
         for (number, size, private), fd in zip(new, fds, strict=True):
             self._mapped[number] = segments.attach(fd, size, private)
         copies: Iterator[Tensor] = iter(())
         if where is not None:
-            copied = [spec for spec, loan in zip(specs, loans, strict=True) if loan is None]
+            copied = [
+                spec for spec, reference in zip(specs, references, strict=True) if reference is None
+            ]
             inline = isinstance(where, bytes)
             memory = np.frombuffer(bytearray(where), np.uint8) if inline else self._mapped[where]
             copies = iter(buffers.lease(memory, copied, buffers.lay_out(copied)[0]))
         tensors = [
-            next(copies) if loan is None else self._borrow(loan, spec)
-            for spec, loan in zip(specs, loans, strict=True)
+            next(copies) if reference is None else self._dereference(reference, spec)
+            for spec, reference in zip(specs, references, strict=True)
         ]
         for number in dropped:
             self._mapped.pop(number, None)
@@ -122,20 +128,20 @@ class SharedMemory(Transport):
         weakref.finalize(buffer, self._dropped.append, number)
         return buffer
 
-    def _lend(self, tensor: Tensor) -> int | None:
+    def _refer_to(self, tensor: Tensor) -> int | None:
         segment = vars(tensor).get("_nbdist_segment")
         if segment is None:
             return None
-        if segment.number not in self._lent:
+        if segment.number not in self._announced:
             if len(self._fds) >= MAX_FDS - 1:
                 return None
             self._fds.append(os.dup(segment.fd))
             self._new.append((segment.number, len(segment.memory), True))
-            self._lent.add(segment.number)
+            self._announced.add(segment.number)
             weakref.finalize(segment, self._dropped.append, segment.number)
         return segment.number
 
-    def _borrow(self, number: int, spec: Spec) -> Tensor:
+    def _dereference(self, number: int, spec: Spec) -> Tensor:
         memory = self._mapped[number]
         segments.revert(memory)
         return buffers.view(memory, spec, 0)
