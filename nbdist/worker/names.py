@@ -21,7 +21,6 @@ class ShippedValue:
     name: str | None  # None: not a variable, but the request's own argument
     version: int | None  # of the notebook's binding; None if the worker is to own the name
     forced: bool = False  # it replaces even what the worker has bound
-    required: bool = True
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,11 @@
-"""The functions that the notebook asks a worker to run. Each imports what it needs when it runs."""
+"""The functions that the notebook asks a worker to run. Importing them does not load torch."""
 
 import gc
-import sys
 from pickle import PicklingError
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
+import nbdist
 from nbdist import comm
 from nbdist.rpc.serializer import Packed
 from nbdist.runtime.boundary import Position
@@ -14,6 +14,8 @@ from nbdist.worker.names import Shipment
 from nbdist.worker.parts import this_worker
 
 if TYPE_CHECKING:
+    import nbdist.job  # a worker has imported this and nbdist.ps when it boots
+    import nbdist.ps
     from nbdist.plan import JobInfo, Plan
     from nbdist.planner.study import Study
     from nbdist.traffic.report import Report
@@ -97,33 +99,23 @@ def reset_traffic() -> None:
 
 
 def held_by(worker: str) -> str:
-    from nbdist import ps
-
-    return ps.held_by(worker)
+    return nbdist.ps.held_by(worker)
 
 
 def job_names() -> list[str]:
-    from nbdist import job
-
-    return job.names()
+    return nbdist.job.names()
 
 
 def describe_job(name: str) -> "JobInfo":
-    from nbdist import job
-
-    return job.describe(name)
+    return nbdist.job.describe(name)
 
 
 def job_logs(name: str) -> dict[str, tuple[list[int], list[float]]]:
-    from nbdist import job
-
-    return job.logs(name)
+    return nbdist.job.logs(name)
 
 
 def apply_plan(name: str, plan: "Plan | None") -> None:
-    from nbdist import job
-
-    job.apply_plan(name, plan)
+    nbdist.job.apply_plan(name, plan)
 
 
 def study_job(name: str) -> "Study | None":
@@ -133,15 +125,11 @@ def study_job(name: str) -> "Study | None":
 
 
 def begin_save(name: str, folder: str, variables: list[str]) -> None:
-    from nbdist import job
-
-    job.find(name).checkpointer.begin(folder, variables)
+    nbdist.job.find(name).checkpointer.begin(folder, variables)
 
 
 def finish_save(name: str) -> None:
-    from nbdist import job
-
-    job.find(name).checkpointer.finish()
+    nbdist.job.find(name).checkpointer.finish()
 
 
 def _packer(root: int | None = None) -> "ResultPacker":
@@ -152,9 +140,8 @@ def _packer(root: int | None = None) -> "ResultPacker":
 
 def _settle(wanted: bool) -> None:
     """Serve the trainers that still read sharded parameters."""
-    job = sys.modules.get("nbdist.job")
-    if wanted and job is not None and hasattr(job, "settle") and comm.world().rank is not None:
-        job.settle()
+    if wanted and comm.world().rank is not None:
+        nbdist.job.settle()
 
 
 def _forget_out_of_memory() -> None:
