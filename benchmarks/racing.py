@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import statistics
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -65,7 +66,10 @@ def plain_processes(count: int = 2) -> Iterator[Call]:
 
 
 def _join(folder: str, rank: int, count: int) -> None:
-    """Threads and garbage collection are set as a trainer's are."""
+    """Set up as a trainer is. Linux shares busy cores among sessions, so each has its own."""
+    os.setsid()
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     threads = os.environ.get("OMP_NUM_THREADS") or max(1, len(os.sched_getaffinity(0)) // 2)
     torch.set_num_threads(int(threads))
     gc.freeze()
@@ -74,6 +78,11 @@ def _join(folder: str, rank: int, count: int) -> None:
     if GPUS == 1:  # NCCL lets ranks share a GPU if it takes them for different hosts
         os.environ.update(NCCL_HOSTID=f"peer{rank}", NCCL_SOCKET_IFNAME="lo")
     dist.init_process_group(BACKENDS[-1], f"file://{folder}/store", rank=rank, world_size=count)
+
+
+def _exit_with_parent() -> None:
+    multiprocessing.parent_process().join()
+    os._exit(1)
 
 
 class Training:
