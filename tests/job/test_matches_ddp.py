@@ -253,6 +253,9 @@ def test_autocast_with_regathered_weights(cluster):
     cluster.call(run)
 
 
+@pytest.mark.skipif(
+    "config.getoption('--backend') == 'nccl'", reason="DDP can't reduce sparse gradients on NCCL"
+)
 def test_replicated_sparse_embedding(cluster):
     def step(side, number):
         ids = torch.tensor([number, 1, 1, 5 + torch.distributed.get_rank()])

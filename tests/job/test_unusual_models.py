@@ -179,7 +179,8 @@ def test_backward_after_a_move_is_refused(cluster):
 def test_gathered_weights_are_freed_without_a_garbage_collection(cluster):
     def run():
         model = nn.Sequential(*(nn.Linear(1100, 1100, bias=False) for _ in range(5)))
-        nbdist.distribute(model, None, Plan(place={"*": ("dp", None)}))
+        device = nbdist.comm.world().device
+        nbdist.distribute(model.to(device), None, Plan(place={"*": ("dp", None)}))
         wholes = []
         for layer in model:
             layer.register_forward_hook(
@@ -187,7 +188,7 @@ def test_gathered_weights_are_freed_without_a_garbage_collection(cluster):
             )
         gc.disable()
         try:
-            loss = model(torch.ones(1, 1100)).sum()
+            loss = model(torch.ones(1, 1100, device=device)).sum()
             alive = [not whole.expired() for whole in wholes]
         finally:
             gc.enable()

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from nbdist import Plan
+from nbdist import Plan, comm
 from tests.job.twins import Twins, accumulating_step, adamw, ordinary_step
 from tests.ps.support import using
 from tests.support.cases import mostly_slow
@@ -95,7 +95,8 @@ def test_blocks_move_with_their_state_and_gradient(clusters):
         twins.close(twins.ours.model.state_dict(), twins.reference.model.state_dict())
 
     def accumulate(side, number):
-        side.call(torch.arange(number, number + 6).view(2, 3) % 11).square().sum().backward()
+        ids = torch.arange(number, number + 6, device=comm.world().device)
+        side.call(ids.view(2, 3) % 11).square().sum().backward()
 
     clusters(4, 3).call(run)
 
@@ -107,7 +108,7 @@ def wide():
 
 def wide_step(side, number):
     generator = torch.Generator().manual_seed(10 * number + torch.distributed.get_rank())
-    x = torch.randn(4, 300, generator=generator).to(side.model[0].weight.dtype)
+    x = torch.randn(4, 300, generator=generator).to(comm.world().device, side.model[0].weight.dtype)
     loss = F.mse_loss(side.call(x), x[:, :3])
     loss.backward()
     side.optimizer.step()
@@ -118,7 +119,9 @@ def wide_step(side, number):
 @pytest.mark.parametrize("transport", ["shm", "p2p"])
 def test_writes_by_every_trainer_take_effect_once(cluster, transport):
     def edit(side, number):
-        side.call(torch.ones(2, 300, dtype=torch.float64)).sum().backward()
+        side.call(
+            torch.ones(2, 300, dtype=torch.float64, device=comm.world().device)
+        ).sum().backward()
         side.model[2].weight.grad.add_(1.0)
         with torch.no_grad():
             side.model[0].weight.mul_(0.5)
@@ -137,7 +140,7 @@ def test_writes_by_every_trainer_take_effect_once(cluster, transport):
 def test_a_graph_from_before_the_step_is_refused(cluster):
     def run():
         twins = Twins(Plan(place={"*": "ps"}), wide)
-        x = torch.ones(1, 300, dtype=torch.float64, requires_grad=True)
+        x = torch.ones(1, 300, dtype=torch.float64, device=comm.world().device, requires_grad=True)
         old = twins.ours.model[0](x).sum()
         twins.train(1, wide_step)
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
