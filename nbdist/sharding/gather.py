@@ -1,6 +1,6 @@
 """All-gather buckets of parameters, and keep them until they are freed. The scheduler says when."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +13,7 @@ from nbdist.sharding.reshard import LocalShard, Resharder, cut, own_copy
 from nbdist.sharding.schedule import to_free
 from nbdist.sharding.store import Slot
 from nbdist.sharding.streams import CopyStreams
+from nbdist.sharding.unsharded import UnshardedCache
 from nbdist.traffic import Label
 
 
@@ -26,17 +27,14 @@ class _AllGather:
 
 
 class Gatherer:
-    """``update_shards`` writes back what user code has done to its copies, and frees those."""
-
     def __init__(
         self,
         buckets: Buckets,
         shards: Mapping[Slot, LocalShard],
         rank: int,
-        update_shards: Callable[[], None],
+        unsharded: UnshardedCache,
     ) -> None:
-        self.buckets, self._shards, self._rank = buckets, shards, rank
-        self._update_shards = update_shards
+        self.buckets, self._shards, self._rank, self._unsharded = buckets, shards, rank, unsharded
         self._slots = {slot.name: slot for slot in shards}
         self.window: dict[int, dict[Slot, Tensor]] = {}
         """The gathered buckets, the least recently used first."""
@@ -49,7 +47,7 @@ class Gatherer:
         self._streams = CopyStreams()
 
     def launch(self, bucket: int, phase: str) -> None:
-        self._update_shards()
+        self._unsharded.write_back(quick=True)
         slots = [self._slots[name] for name in self.buckets.gathers[bucket]]
         with torch.inference_mode(False), torch.no_grad():
             if self.buckets.wholes.get(slots[0].name) == bucket:
@@ -63,12 +61,10 @@ class Gatherer:
         """Make a launched or gathered bucket the most recently used of the window."""
         if bucket in self._launched:
             self.free(bucket)
-            self._update_shards()
-            self.window[bucket] = {}
-            for slot, tensor in self._finish(bucket).items():
-                self._put(bucket, slot, tensor)
-                if slot in self._written:
-                    self._put(bucket, slot, self._part(bucket, slot, self._written[slot]))
+            self.window[bucket] = tensors = self._finish(bucket)
+            self.owners.update((t.data_ptr(), (s, t)) for s, t in tensors.items() if t.numel())
+            for slot in self._written.keys() & tensors.keys():
+                self._replace(bucket, slot, self._written[slot])
         elif bucket in self.window:
             self.window[bucket] = self.window.pop(bucket)
 
@@ -85,8 +81,10 @@ class Gatherer:
         self._finish(bucket)
 
     def free(self, bucket: int) -> None:
-        for tensor in self.window.pop(bucket, {}).values():
-            self.owners.pop(tensor.data_ptr(), None)
+        if bucket in self.window:
+            for address in list(map(Tensor.data_ptr, self.window.pop(bucket).values())):
+                self.owners.pop(address, None)
+            self._unsharded.sweep()
 
     def free_all(self) -> None:
         self.window.clear()
@@ -110,7 +108,7 @@ class Gatherer:
             self._write_shard(slot, whole)
         for bucket, tensors in self.window.items():
             if slot in tensors:
-                self._put(bucket, slot, self._part(bucket, slot, whole))
+                self._replace(bucket, slot, whole)
 
     def flush_writes(self) -> None:
         while self._written:
@@ -148,18 +146,14 @@ class Gatherer:
             self._streams.join(device)
         return gather.tensors
 
-    def _put(self, bucket: int, slot: Slot, tensor: Tensor) -> None:
-        if (old := self.window[bucket].get(slot)) is not None:
-            self.owners.pop(old.data_ptr(), None)
+    def _replace(self, bucket: int, slot: Slot, whole: Tensor) -> None:
+        """Put in the window a copy of as much of ``whole`` as ``bucket`` gathers."""
+        mesh = self.buckets.mesh
+        axes = () if self.buckets.wholes.get(slot.name) == bucket else mesh.model
+        tile = slot.layout.only(axes).ranges(whole.shape, mesh, self._rank)
+        with torch.inference_mode(False):
+            tensor = own_copy(cut(whole, tile))
+        self.owners.pop(self.window[bucket][slot].data_ptr(), None)
         self.window[bucket][slot] = tensor
         if tensor.numel():
             self.owners[tensor.data_ptr()] = slot, tensor
-
-    def _part(self, bucket: int, slot: Slot, whole: Tensor) -> Tensor:
-        """A copy of as much of ``whole`` as ``bucket`` gathers."""
-        mesh = self.buckets.mesh
-        axes = () if self.buckets.wholes.get(slot.name) == bucket else mesh.model
-        with torch.inference_mode(False), torch.no_grad():
-            return own_copy(
-                cut(whole, slot.layout.only(axes).ranges(whole.shape, mesh, self._rank))
-            )

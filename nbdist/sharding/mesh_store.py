@@ -284,13 +284,9 @@ class MeshStore(Store):
         with autograd.unintercepted():
             devices = {slot.name: slot.param.device.type for slot in self.slots}
         self.buckets = Buckets(self.mesh, params, devices)
-        self.gatherer = Gatherer(self.buckets, self.shards, self.rank, self._update_shards)
+        self.gatherer = Gatherer(self.buckets, self.shards, self.rank, self._unsharded)
         self.reducer = Reducer(self.buckets, self.slots, self.shards, self.rank)
         self._scheduler.attach(self._state.uid, Collectives(self.gatherer, self.reducer))
-
-    def _update_shards(self) -> None:
-        self._unsharded.write_back(quick=True)
-        self._unsharded.sweep()
 
     def _whole_on(self, ranks: Sequence[int], slot: Slot) -> Tiles:
         return whole_on(ranks, slot.info.shape, self._trainers)

@@ -123,9 +123,7 @@ class Resharder:
         moved, like = {}, shard.value
         for key, entry in spec.state.items():
             if isinstance(entry, _Elementwise):
-                local = shard.state.get(key)
-                local = like.new_zeros(like.shape, dtype=entry.dtype) if local is None else local
-                moved[key] = self.tensor(local, "optimizer")
+                moved[key] = self._beside(like, shard.state.get(key), entry, "optimizer")
             else:
                 moved[key] = entry.value.to(like.device) if isinstance(entry, _OnDevice) else entry
         return moved
@@ -133,10 +131,15 @@ class Resharder:
     def shard(self, shard: LocalShard, spec: ContentSpec) -> LocalShard:
         value, grad = self.tensor(shard.value, "parameter"), None
         if spec.grad is not None:
-            local = torch.zeros_like(shard.value) if shard.grad is None else shard.grad.to_dense()
-            grad = self.tensor(local, "gradient")
-            grad = grad.to_sparse(1) if spec.grad == "sparse" else grad
+            entry = _Elementwise(shard.value.dtype, spec.grad == "sparse")
+            grad = self._beside(shard.value, shard.grad, entry, "gradient")
         return LocalShard(self.new, value, grad, self.state(shard, spec))
+
+    def _beside(self, like: Tensor, own: Tensor | None, entry: "_Elementwise", kind: str) -> Tensor:
+        """Move a tensor that has the value's shape, and that this trainer may lack."""
+        local = like.new_zeros(like.shape, dtype=entry.dtype) if own is None else own.to_dense()
+        moved = self.tensor(local, kind)
+        return moved.to_sparse(1) if entry.sparse else moved
 
 
 def spec_of(value: Tensor, grad: Tensor | None, state: dict[str, Any]) -> ContentSpec:
@@ -153,6 +156,7 @@ def is_elementwise(entry: Any, like: Tensor) -> bool:
 @dataclass(frozen=True)
 class _Elementwise:
     dtype: torch.dtype
+    sparse: bool
 
 
 @dataclass(frozen=True)
@@ -164,6 +168,6 @@ class _OnDevice:
 
 def _describe(entry: Any, value: Tensor) -> Any:
     if is_elementwise(entry, value):
-        return _Elementwise(entry.dtype)
+        return _Elementwise(entry.dtype, entry.is_sparse)
     beside = isinstance(entry, Tensor) and entry.device == value.device
     return _OnDevice(entry.cpu()) if beside else entry

@@ -10,7 +10,7 @@ from torch import Tensor
 from nbdist._torch import autograd
 
 
-@dataclass
+@dataclass(slots=True)
 class _Copy:
     tensor: Tensor
     version: int
@@ -47,8 +47,11 @@ class UnshardedCache:
         watch: bool = False,
     ) -> Tensor:
         """Keep ``read(key)``. A transient copy is dropped once no code holds it."""
-        with torch.inference_mode(False), torch.no_grad():
-            tensor = read(key).detach()
+        if transient and not torch.is_inference_mode_enabled():
+            tensor = read(key).detach()  # gathers are outside autograd already
+        else:
+            with torch.inference_mode(False), torch.no_grad():
+                tensor = read(key).detach()
         digest = _digest(tensor) if watch else None
         self._copies[key] = _Copy(tensor, autograd.version(tensor), write, transient, digest)
         if transient and not tensor.is_sparse:
@@ -58,7 +61,8 @@ class UnshardedCache:
     def write_back(self, quick: bool = False) -> None:
         """With ``quick``, look only at the version counters."""
         for key, copy in list(self._copies.items()):
-            _write_back(key, copy, quick)
+            if not quick or autograd.version(copy.tensor) != copy.version:
+                _write_back(key, copy)
 
     def sweep(self) -> None:
         """Release the transient copies that nobody holds any more."""
@@ -89,10 +93,10 @@ class UnshardedCache:
         self.owners.clear()
 
 
-def _write_back(key: Hashable, copy: _Copy, quick: bool = False) -> None:
+def _write_back(key: Hashable, copy: _Copy) -> None:
     version = autograd.version(copy.tensor)
     changed = version != copy.version
-    if copy.digest is not None and (changed or not quick):
+    if copy.digest is not None:
         before, copy.digest = copy.digest, _digest(copy.tensor)
         changed = changed or not torch.equal(before, copy.digest)
     if changed:

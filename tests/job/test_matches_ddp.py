@@ -273,6 +273,23 @@ def test_replicated_sparse_embedding(cluster):
     cluster.call(run)
 
 
+def test_sparse_momentum_moves_to_a_server_and_back(cluster):
+    def step(side, number):
+        ids = torch.tensor([number, 1, 5 + torch.distributed.get_rank()])
+        side.call(ids.to(side.model.weight.device)).square().sum().backward()
+        side.optimizer.step()
+        side.optimizer.zero_grad()
+        return side.model.weight.detach().clone()
+
+    def run():
+        twins = Twins(None, lambda: nn.Embedding(9, 3, sparse=True), sgd)
+        for plan in Plan(place={"weight": "ps0"}), None, None:
+            twins.train(1, step)
+            twins.job.apply(plan)
+
+    cluster.call(run)
+
+
 @pytest.mark.parametrize(
     "kind, plan", [(torch.optim.LBFGS, None), (torch.optim.Adagrad, PLANS["mixed"])]
 )

@@ -2,7 +2,6 @@
 
 import random
 from contextlib import contextmanager, nullcontext
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -88,11 +87,9 @@ def step(job, x, order=None):
 
 def exchanges(action):
     """How many times the trainers block on each other's hosts."""
-    with mock.patch.object(
-        comm.Group, "share", autospec=True, side_effect=comm.Group.share
-    ) as share:
-        action()
-    return share.call_count
+    before = comm.exchanges()
+    action()
+    return comm.exchanges() - before
 
 
 def wayward_step(side, number, seed, alone=True):
