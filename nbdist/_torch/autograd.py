@@ -27,6 +27,11 @@ def support_foreach(subclass: type[Tensor]) -> None:
     _foreach_utils._foreach_supported_types.append(subclass)
 
 
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """``function.apply`` without its Python wrapper, which costs as much as a small kernel."""
+    return vars(torch._C._FunctionBase)["apply"].__get__(None, function)
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """Call ``callback`` when the running backward pass ends."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

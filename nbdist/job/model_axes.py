@@ -121,4 +121,4 @@ class ModelAxes:
             )
         grad, leaf.grad = leaf.grad, None
         if grad is not None:
-            self._add_grad(slot, grad.detach())
+            self._add_grad(slot, grad)

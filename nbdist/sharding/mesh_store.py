@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -31,6 +32,8 @@ from nbdist.sharding.state import JobState
 from nbdist.sharding.store import Content, ContentSpec, Move, Slot, Store
 from nbdist.sharding.tiles import Tiles, tiles_of, whole_on
 from nbdist.sharding.unsharded import UnshardedCache
+
+_event = lru_cache(maxsize=1 << 16)(Action)  # finding one is quicker than making it
 
 
 class MeshStore(Store):
@@ -295,10 +298,12 @@ class MeshStore(Store):
         return cut(whole.to_dense(), slot.layout.ranges(slot.info.shape, self.mesh, self.rank))
 
     def _use(self, bucket: int) -> Action:
-        return Action("use", self._state.uid, bucket, self._state.phase or "other")
+        return _event("use", self._state.uid, bucket, self._state.phase or "other")
 
     def _unshard(self, bucket: int, slot: Slot) -> Tensor:
         use = self._use(bucket)
+        if use is self._scheduler.last_use and bucket in self.gatherer.window:
+            return self.gatherer.window[bucket][slot]
         with self._lock:
             while not self._scheduler.use(use):
                 what = f"gathering {slot.name}"
@@ -308,7 +313,7 @@ class MeshStore(Store):
     def _on_ready(self, slot: Slot) -> None:
         """With no schedule to free whole gradients, ask to reduce them once they fill a bucket."""
         plain, scheduled = self.is_plain(slot), self._scheduler.replaying
-        self._scheduler.grad(Action("grad", self._state.uid, slot.name), plain)
+        self._scheduler.grad(_event("grad", self._state.uid, slot.name), plain)
         if not plain and not scheduled:
             self._unscheduled_bytes += self.buckets.nbytes[slot.name]
             if self._unscheduled_bytes >= self.buckets.limit:

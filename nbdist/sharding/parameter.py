@@ -32,6 +32,8 @@ _METADATA = frozenset(
     """.split()  # noqa: SIM905
 )
 _LIKE = frozenset(f"{fill}_like" for fill in ("empty", "zeros", "ones", "full", "rand", "randn"))
+_GRAD: Any = Tensor.grad
+_SEQUENCES = list, tuple
 _DIFFERENTIATING = frozenset([torch.autograd.grad, torch.autograd.backward, Tensor.backward])
 
 
@@ -65,9 +67,12 @@ class _Attach(torch.autograd.Function):
         return grad, None, None
 
 
+_attach = autograd.direct_apply(_Attach)
+
+
 def attach(leaf: Tensor, value: Tensor, param: Tensor) -> Tensor:
     """``value``, which was read from ``param``, with its gradient going to ``leaf``."""
-    return _Attach.apply(leaf, value, id(param))
+    return _attach(leaf, value, id(param))
 
 
 def name_of(func: Any) -> str:
@@ -87,27 +92,36 @@ def is_metadata(func: Any) -> bool:
 def call_with(func: Any, args: Any, kwargs: Any, kind: type, whole: Callable[[Any], Tensor]) -> Any:
     """Call ``func`` with ``whole(x)`` for each ``x`` of ``kind``. In-place functions return x."""
     swapped: dict[int, tuple[Any, Tensor]] = {}
-
-    args = [_swap(arg, kind, whole, swapped) for arg in args]
-    kwargs = {key: _swap(value, kind, whole, swapped) for key, value in kwargs.items()}
+    args = _swap(args, kind, whole, swapped)
+    if kwargs:
+        kwargs = dict(zip(kwargs, _swap(kwargs.values(), kind, whole, swapped), strict=True))
     if not swapped:
         raise TypeError(f"nbdist can't find the distributed tensor in this call of {func}.")
     result = func(*args, **kwargs)
-    return next((given for given, used in swapped.values() if used is result), result)
+    for given, used in swapped.values():
+        if used is result:
+            return given
+    return result
 
 
 def _swap(
-    value: Any, kind: type, whole: Callable[[Any], Tensor], swapped: dict[int, tuple[Any, Tensor]]
-) -> Any:
+    values: Iterable[Any],
+    kind: type,
+    whole: Callable[[Any], Tensor],
+    swapped: dict[int, tuple[Any, Tensor]],
+) -> list[Any]:
     """Not a closure: one that calls itself would keep the wholes until a garbage collection."""
-    if isinstance(value, kind):
-        if id(value) not in swapped:
-            swapped[id(value)] = value, whole(value)
-        return swapped[id(value)][1]
-    if isinstance(value, list | tuple) and any(isinstance(v, Tensor | list) for v in value):
-        items = [_swap(item, kind, whole, swapped) for item in value]
-        return items if isinstance(value, list) else tuple(items)
-    return value
+    result = []
+    for value in values:
+        if isinstance(value, kind):
+            if id(value) not in swapped:
+                swapped[id(value)] = value, whole(value)
+            value = swapped[id(value)][1]
+        elif isinstance(value, _SEQUENCES) and any(isinstance(v, Tensor | list) for v in value):
+            items = _swap(value, kind, whole, swapped)
+            value = items if isinstance(value, list) else tuple(items)
+        result.append(value)
+    return result
 
 
 class Intercepted:
@@ -167,9 +181,10 @@ class Intercepted:
 def whole(param: Any) -> Tensor:
     """The value of an intercepted parameter, attached to it."""
     value = param._nbdist_handler.whole()
+    if not torch.is_grad_enabled():
+        return value
     with autograd.unintercepted():
-        trains = param.requires_grad and torch.is_grad_enabled()
-        return attach(param, value, param) if trains else value
+        return _attach(param, value, id(param)) if param.requires_grad else value
 
 
 def _plain_copy(param: Any) -> Tensor:
@@ -212,9 +227,9 @@ def fill(slot: Slot, value: Tensor, grad: Tensor | None) -> None:
 def take_grad(param: Tensor) -> Tensor | None:
     """Remove and return the gradient that autograd has left on an intercepted parameter."""
     with autograd.unintercepted():
-        grad = Tensor.grad.__get__(param)  # type: ignore[union-attr]
-        Tensor.grad.__set__(param, None)  # type: ignore[union-attr]
-    return None if grad is None else grad.detach()
+        grad = _GRAD.__get__(param)
+        _GRAD.__set__(param, None)
+    return grad.detach() if grad is not None and grad.requires_grad else grad
 
 
 @contextmanager

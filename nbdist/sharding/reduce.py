@@ -75,6 +75,8 @@ class Reducer:
         mesh = buckets.mesh
         self._replicas = mesh.count(mesh.data)
         self._model = comm.group(mesh.peers(rank, mesh.model), "gradient")
+        self._share = torch.tensor(1 / self._model.size, dtype=torch.float64, device="cpu")
+        """A Python number would be wrapped in a new tensor at each use."""
         self.pending: dict[Slot, Tensor] = {}
         """Tiles of sharded slots, not yet averaged over the data axes."""
         self.own: dict[Slot, Tensor] = {}
@@ -101,7 +103,7 @@ class Reducer:
         return False
 
     def add_joined(self, slot: Slot, grad: Tensor, sync: bool) -> bool:
-        grad = grad.div_(self._model.size)
+        grad = grad.mul_(self._share)
         if slot in self._shards:
             _accumulate(self.pending, slot, grad)
         else:

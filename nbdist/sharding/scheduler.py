@@ -119,7 +119,7 @@ class Scheduler:
         """Forget every schedule. All trainers do so at the same exchange, or in a recovery."""
         self._replays: dict[Hashable, _Replay] = {}
         self._pass, self._standing = _Replay(self._jobs), _Replay(self._jobs)
-        self._last_use: Action | None = None
+        self.last_use: Action | None = None
         self.in_pass = False
         """Whether this trainer is still in the pass that the last exchange began or continued."""
 
@@ -140,16 +140,16 @@ class Scheduler:
         """Play up to this use of a bucket. False if it is ``needed``, and has to be asked for."""
         gatherer = self._jobs[event.job].gatherer
         resident = event.target in gatherer.window
-        if resident and event == self._last_use:
+        if resident and event == self.last_use:
             return True
         self._pass.play_through(event, may_skip=not resident)
         if event.target in gatherer.window:
             gatherer.wait(event.target)
         elif needed:
             return False
-        if self.in_pass and event != self._last_use:
+        if self.in_pass and event != self.last_use:
             self._pass.record(event)
-            self._last_use = event
+            self.last_use = event
         return True
 
     def grad(self, event: Action, replicated: bool) -> None:
@@ -166,7 +166,7 @@ class Scheduler:
 
     def leave_pass(self) -> None:
         self._pass.play(len(self._pass.actions))
-        self.in_pass, self._last_use = False, None
+        self.in_pass, self.last_use = False, None
 
     # At an exchange
 
@@ -202,7 +202,7 @@ class Scheduler:
 
     def end_pass(self) -> None:
         self._pass.learn()
-        self._pass, self.in_pass, self._last_use = _Replay(self._jobs), False, None
+        self._pass, self.in_pass, self.last_use = _Replay(self._jobs), False, None
 
     def begin_pass(self, kind: Hashable, reports: Sequence[Progress]) -> None:
         """All trainers start from the same buckets, so that all need the same gathers."""

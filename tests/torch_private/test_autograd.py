@@ -93,3 +93,33 @@ def test_modules_show_their_buffers_and_initialisers():
     autograd.initialiser(attention)()
     assert not torch.equal(before, attention.in_proj_weight)
     assert autograd.leaves({"a": (1, [2])}) == [1, 2]
+
+
+def test_a_function_is_applied_without_its_wrapper():
+    class Double(torch.autograd.Function):
+        forward = backward = staticmethod(lambda ctx, x: 2 * x)
+
+    x = torch.ones(2, requires_grad=True)
+    autograd.direct_apply(Double)(x).sum().backward()
+    assert x.grad.tolist() == [2, 2]
+
+
+def test_clipping_passes_a_registered_subclass_to_foreach_ops():
+    seen = []
+
+    class Watched(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return super().__torch_function__(func, types, args, kwargs)
+
+    autograd.support_foreach(Watched)
+    torch.nn.utils.get_total_norm([torch.ones(2).as_subclass(Watched)])
+    assert autograd.foreach_norm in seen
+
+
+def test_the_fused_ops_on_lists():
+    tensors = [torch.zeros(2, dtype=torch.uint8)]
+    autograd.foreach_copy_(tensors, [torch.tensor([1, 2], dtype=torch.uint8)])
+    autograd.foreach_add_(tensors, tensors)
+    assert autograd.foreach_max(tensors)[0] == 4
