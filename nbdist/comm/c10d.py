@@ -224,12 +224,12 @@ class _Checked:
 class NcclBackend(C10dBackend):
     on_host = False
 
-    def build(self, store: dist.Store) -> dict[str, Any]:
-        return {"cuda": private.nccl_backend(store, self.me, len(self.members), world().timeout)}
-
     def __init__(self, stream: str, members: tuple[str, ...]) -> None:
         super().__init__(stream, members)
         self.device = world().device
+
+    def build(self, store: dist.Store) -> dict[str, Any]:
+        return {"cuda": private.nccl_backend(store, self.me, len(self.members), world().timeout)}
 
     def allgather(self, call: GroupCall, whole: Tensor, own: Tensor, sizes: Sequence[int]) -> Work:
         def launch(nccl: Any) -> Any:
@@ -277,7 +277,7 @@ class GlooBackend(C10dBackend):
         count = len(sizes)
         if count > 2:
             copies = torch.cat([own] * count)
-            return self._all_to_all(call, whole, whole, sizes, copies, [len(own)] * count)
+            return self._all_to_all(call, whole, whole, sizes, copies, [own.numel()] * count)
         pieces = whole.split_with_sizes(sizes)
         work = self._swap(call, whole, pieces[1 - self.me], own)
         if own.data_ptr() != pieces[self.me].data_ptr():
@@ -291,14 +291,16 @@ class GlooBackend(C10dBackend):
         if count == 2:
             mine, other = (whole.split_with_sizes(sizes)[i] for i in (self.me, 1 - self.me))
             return self._swap(call, whole, own, other, lambda: own.add_(mine))
-        parts = own.new_empty(count, len(own))
+        parts = own.new_empty(count, own.numel())
 
         def add() -> None:
             torch.add(parts[0], parts[1], out=own)
             for part in parts[2:]:
                 own.add_(part)
 
-        return self._all_to_all(call, whole, parts.view(-1), [len(own)] * count, whole, sizes, add)
+        return self._all_to_all(
+            call, whole, parts.view(-1), [own.numel()] * count, whole, sizes, add
+        )
 
     def _swap(
         self,
@@ -309,7 +311,7 @@ class GlooBackend(C10dBackend):
         then: Callable[[], object] | None = None,
     ) -> Work:
         """Of two members, each sends to the other."""
-        received, given = ([0, len(t)] if self.me == 0 else [len(t), 0] for t in (into, sent))
+        received, given = ([0, t.numel()] if self.me == 0 else [t.numel(), 0] for t in (into, sent))
         return self._all_to_all(call, whole, into, received, sent, given, then)
 
     def _all_to_all(

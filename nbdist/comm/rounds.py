@@ -7,6 +7,7 @@ copied (two members add the same two numbers), so all members end with the same 
 import ctypes
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from itertools import accumulate
 
 import torch
@@ -42,9 +43,11 @@ class Scratch:
     def __init__(self) -> None:
         with torch.inference_mode(False):
             self._segments = torch.empty(2, SEGMENT_BYTES, dtype=torch.uint8, device="cpu")
+        self.take = lru_cache(64)(self._take)  # a step asks for the same few views again and again
 
-    def take(self, index: int, count: int, dtype: torch.dtype) -> Tensor:
-        return self._segments[index, : count * dtype.itemsize].view(dtype)
+    def _take(self, index: int, count: int, dtype: torch.dtype) -> Tensor:
+        with torch.inference_mode(False):
+            return self._segments[index, : count * dtype.itemsize].view(dtype)
 
 
 def all_reduce(me: int, n: int, data: Tensor, reduce: Reduce, scratch: Scratch) -> Iterator[Round]:
