@@ -1,4 +1,4 @@
-"""ProgramSet an all-reduce whose result is only sliced into a reduce-scatter, which sends half.
+"""Turn an all-reduce whose result is only sliced into a reduce-scatter, which sends half.
 
 That is the pattern of sequence parallelism: forward after a row-parallel layer, and backward after
 a column-parallel one.
