@@ -34,6 +34,15 @@ def buckets(depth):
     return math.ceil(sum(8 * p.numel() for p in layers(depth).parameters()) / BUCKET_BYTES)
 
 
+def uses_nccl(cluster):
+    return cluster.pull("nbdist.comm.world().backend(True)") == "nccl"
+
+
+def for_buffers(cluster):
+    """Without NCCL, the broadcast of each of the buffers' two dtypes goes through the host."""
+    return 0 if uses_nccl(cluster) else 2
+
+
 def random_rows(number):
     generator = torch.Generator().manual_seed(100 * number + dist.get_rank())
     rows = torch.randn(16, WIDTH, generator=generator, dtype=torch.float64)
@@ -108,7 +117,7 @@ def test_a_step_syncs_at_most_twice_a_bucket(real_gpus, depth, on_gpu, transport
     with using(real_gpus, transport):
         of_trainers, of_server = steady_step(real_gpus, plan, lambda: layers(depth))
     for syncs in of_trainers:
-        assert 1 <= len(syncs) <= buckets(depth) + 2, syncs
+        assert 1 <= len(syncs) <= buckets(depth) + 1 + for_buffers(real_gpus), syncs
     # For each trainer, one for each bucket that it pulls and one for the norms.
     most = len(of_trainers) * (buckets(depth) + 1) if on_gpu else 0
     assert on_gpu <= len(of_server) <= most, of_server
@@ -126,7 +135,7 @@ def test_a_remote_module_does_not_sync_for_each_buffer(real_gpus):
     plan = Plan(run={"0": f"ps0/{real_gpus.devices['ps0']}"})
     of_trainers, of_server = steady_step(real_gpus, plan, lambda: nn.Sequential(layers(6)))
     for syncs in of_trainers:
-        assert 1 <= len(syncs) <= 4, syncs
+        assert 1 <= len(syncs) <= 4 + for_buffers(real_gpus), syncs
     assert 1 <= len(of_server) <= 4 * len(of_trainers), of_server
 
 
@@ -178,7 +187,7 @@ def test_a_sparse_embedding_matches_ddp(gpus):
 
 
 def test_a_trainer_serves_while_its_own_stream_waits_for_the_caller(real_gpus):
-    if len({real_gpus.devices[name] for name in real_gpus.trainers}) == 1:
+    if not uses_nccl(real_gpus):
         pytest.skip("Without NCCL, a collective blocks the host and no stream.")
 
     class Doubler:
