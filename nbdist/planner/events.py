@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from nbdist.planner.trace import Event
 from nbdist.planner.work_share import WorkShare
 from nbdist.sharding import schedule
-from nbdist.sharding.buckets import Buckets
+from nbdist.sharding.buckets import WINDOW, Buckets
 from nbdist.sharding.schedule import Action
 
 JOB = "planned"
@@ -34,7 +34,9 @@ def scheduled(events: Iterable[Event], buckets: Buckets, recorded: Collection[st
             unpacks[len(found)] = ticket
             found.append(Action("use", JOB, buckets.tiles[name], phase))
     # It also keeps a tile that a program holds for so long that its bucket has been freed.
-    frees = _frees(found[: min(unpacks, default=0)], buckets) if recorded else {}
+    if all(saved - read <= WINDOW for read, saved in saves.values()):
+        return found
+    frees = _frees(found[: min(unpacks, default=0)], buckets)
     return [
         event
         for at, event in enumerate(found)

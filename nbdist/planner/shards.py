@@ -1,8 +1,6 @@
 """The sizes of a tensor's shards on all trainers at once, quick enough for thousands of them."""
 
-from collections.abc import Sequence
 from functools import lru_cache
-from math import prod
 
 import numpy as np
 
@@ -36,9 +34,3 @@ def _extents(split: Split, size: int, mesh: Mesh) -> np.ndarray:
         for rank in lines[0].tolist()
     ]
     return extents
-
-
-@lru_cache(maxsize=2048)
-def tile_elements(layout: Layout, shape: Sequence[int], mesh: Mesh) -> int:
-    """The size of what rank 0 computes with, by which a job fills its buckets."""
-    return prod(layout.only(mesh.model).local_shape(shape, mesh, 0))

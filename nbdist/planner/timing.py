@@ -63,13 +63,13 @@ def _kernels(hardware: Hardware, launches: float, seconds: float) -> float:
 
 def _compute(step: PlannedStep, hardware: Hardware) -> float:
     """Forward and backward, and the copies into and out of buckets."""
-    mesh, work = step.mesh, step.trace.work
+    work = step.trace.work
     share = WorkShare() if step.completion is None else work_share(step.completion)
     weights = tiles = 0
-    for info, layout in step.on_mesh:
+    for info, _ in step.on_mesh:
         passes = (info.name in step.read) * (2 + step.trains(info)) * (info.kind == "dense")
         weights += passes * info.nbytes
-        tiles += passes * shards.tile_elements(layout, info.shape, mesh) * info.itemsize
+        tiles += passes * step.buckets.nbytes[info.name]
     touched = max(work.touched - weights, 0) * share.activations + min(tiles, work.touched)
     launches = work.ops * (1 + _PER_RECORDED_OP * (step.completion is not None)) + _PER_STEP
     for names, _, _ in step.reductions:

@@ -6,7 +6,7 @@ from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
-from nbdist.planner import shards
+from nbdist.sharding.buckets import tile_elements
 
 
 class WorkShare(NamedTuple):
@@ -36,7 +36,7 @@ def work_share(completion: Any) -> WorkShare:
         for _, shape, dtype, layout, per_trainer in op.outputs:
             if per_trainer:
                 whole += prod(shape) * dtype.itemsize
-                local += shards.tile_elements(layout, shape, mesh) * dtype.itemsize
+                local += tile_elements(layout, shape, mesh) * dtype.itemsize
     return WorkShare(
         local_flops / whole_flops if whole_flops else 1,
         local * mesh.count(mesh.model) / whole if whole else 1,

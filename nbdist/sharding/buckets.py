@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from math import prod
 from typing import TypeVar
 
@@ -22,7 +22,14 @@ def sharded_bucket(total: int) -> int:
     return max(4 * MIB, min(total // 24, 256 * MIB))
 
 
-def cutting(layout: Layout, mesh: Mesh, axes: Iterable[str]) -> tuple[str, ...]:
+@lru_cache(maxsize=2048)
+def tile_elements(layout: Layout, shape: tuple[int, ...], mesh: Mesh) -> int:
+    """The size of what rank 0 computes with."""
+    return prod(layout.only(mesh.model).local_shape(shape, mesh, 0))
+
+
+@lru_cache(maxsize=2048)
+def cutting(layout: Layout, mesh: Mesh, axes: tuple[str, ...]) -> tuple[str, ...]:
     """Those of ``axes`` that really cut the tensor, in the mesh's order."""
     used = set(layout.axes).intersection(axes)
     return tuple(axis for axis, size in mesh.axes if axis in used and size > 1)
@@ -50,9 +57,8 @@ class Buckets:
     @cached_property
     def nbytes(self) -> dict[str, int]:
         """The size of each of rank 0's tiles."""
-        mesh = self.mesh
         return {
-            name: prod(layout.only(mesh.model).local_shape(info.shape, mesh, 0)) * info.itemsize
+            name: tile_elements(layout, info.shape, self.mesh) * info.itemsize
             for name, (info, layout) in self.params.items()
         }
 
