@@ -74,6 +74,7 @@ class Backward:
 
     def reset(self) -> None:
         self._used, self._running, self._deferred = 0, False, False
+        self._state.unsynced = 0
         self._drop_untaken()
         self.gradients.forget()
 
@@ -99,6 +100,8 @@ class Backward:
             self._finish()
         else:
             self._deferred = True
+            self._state.unsynced += 1
+            coordinator.scheduler().ended(self._state.uid, "backward")
 
     def _finish(self) -> None:
         if self._state.lockstep:
@@ -137,7 +140,7 @@ class Backward:
             self._buffers.broadcast("backward")
 
     def _deliver(self, used: int) -> None:
-        self._used, self._deferred = 0, False
+        self._used, self._deferred, self._state.unsynced = 0, False, 0
         for store in self._state.stores:
             if store is not self._mesh_store:
                 store.finish_grads([slot for slot in store.slots if used >> slot.index & 1])

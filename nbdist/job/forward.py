@@ -61,7 +61,7 @@ class Forward:
         if torch.is_grad_enabled():
             graphs.watch(state.uid, output)
         if not recomputing:
-            coordinator.scheduler().forward_ended(state.uid)
+            coordinator.scheduler().ended(state.uid, "forward")
             if not torch.is_grad_enabled():
                 self._leave_pass()
         return output

@@ -63,7 +63,7 @@ class ModelAxes:
         notes = (self._restart if autograd.in_backward() else self._start).request(
             what=f"starting a forward of job {state.name!r}",
             note=zlib.crc32(repr([s.index for s in state.slots if s in held]).encode()),
-            begins=(state.sync, state.model.training, torch.is_grad_enabled()),
+            begins=state.mode,
         )
         if notes is None:
             return None

@@ -64,7 +64,12 @@ class Buckets:
 
     @cached_property
     def limit(self) -> int:
-        return sharded_bucket(sum(self.nbytes[name] for name, a in self.data_axes.items() if a))
+        return sharded_bucket(self._sharded_bytes)
+
+    @cached_property
+    def holds_all_grads(self) -> bool:
+        """Whether whole gradients are so small that backward never waits for peers to free one."""
+        return self._sharded_bytes <= WINDOW * self.limit
 
     @cached_property
     def gathers(self) -> list[tuple[str, ...]]:
@@ -114,6 +119,10 @@ class Buckets:
             size=lambda name: self.params[name][0].nbytes,
             limit=lambda name, first: REPLICATED_BUCKET,
         )
+
+    @cached_property
+    def _sharded_bytes(self) -> int:
+        return sum(self.nbytes[name] for name, axes in self.data_axes.items() if axes)
 
     @cached_property
     def _all_gathers(self) -> list[tuple[str, ...]]:

@@ -1,6 +1,6 @@
 """All-gather buckets of parameters, and keep them until they are freed. The scheduler says when."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -44,6 +44,8 @@ class Gatherer:
         self._layouts: dict[int, FlatLayout] = {}
         self._labels: dict[tuple[int, str], Label] = {}
         self._written: dict[Slot, Tensor] = {}
+        self.stored: set[str] = set()
+        """The parameters whose shard has been written here, and maybe not yet on all trainers."""
         self._streams = CopyStreams()
 
     def launch(self, bucket: int, phase: str) -> None:
@@ -104,6 +106,8 @@ class Gatherer:
         self._written.pop(slot, None)
         if in_pass:
             self._written[slot] = own_copy(whole)
+        else:
+            self.stored.add(slot.name)
         if not in_pass or slot.name not in self.buckets.tiles:  # a program reads such a shard
             self._write_shard(slot, whole)
         for bucket, tensors in self.window.items():
@@ -111,8 +115,20 @@ class Gatherer:
                 self._replace(bucket, slot, whole)
 
     def flush_writes(self) -> None:
-        while self._written:
-            self._write_shard(*self._written.popitem())
+        for slot in list(self._written):
+            self._flush(slot)
+
+    def follow_writes(self, stored: Sequence[Sequence[str]]) -> None:
+        """Store the writes that any trainer has stored: it would gather old shards among new."""
+        if names := set().union(*stored) - self.stored:
+            self._unsharded.write_back(quick=True)
+            for slot in [slot for slot in self._written if slot.name in names]:
+                self._flush(slot)
+        self.stored -= self.stored.intersection(*stored)
+
+    def _flush(self, slot: Slot) -> None:
+        self._write_shard(slot, self._written.pop(slot))
+        self.stored.add(slot.name)
 
     def _write_shard(self, slot: Slot, whole: Tensor) -> None:
         self._streams.join(whole.device)  # a prefetch may be reading it

@@ -312,9 +312,10 @@ class MeshStore(Store):
 
     def _on_ready(self, slot: Slot) -> None:
         """With no schedule to free whole gradients, ask to reduce them once they fill a bucket."""
-        plain, scheduled = self.is_plain(slot), self._scheduler.replaying
-        self._scheduler.grad(_event("grad", self._state.uid, slot.name), plain)
-        if not plain and not scheduled:
+        event = _event("grad", self._state.uid, slot.name)
+        plain, scheduled = self.is_plain(slot), self._scheduler.expects(event)
+        self._scheduler.grad(event, plain)
+        if not (plain or scheduled or self.buckets.holds_all_grads):
             self._unscheduled_bytes += self.buckets.nbytes[slot.name]
             if self._unscheduled_bytes >= self.buckets.limit:
                 self._reduce.request(what=f"reducing {slot.name}.grad", begins=self._kind_of_pass())
@@ -323,7 +324,7 @@ class MeshStore(Store):
         state = self._state
         if self._scheduler.in_pass or state.phase is None:
             return None
-        return state.phase, state.sync, state.model.training, torch.is_grad_enabled()
+        return state.phase, state.mode
 
     def _serve_gather(self, request: Request) -> None:
         self._unscheduled_bytes = 0

@@ -89,7 +89,7 @@ class Reducer:
         self._own: set[str] = set()
         self._built: dict[tuple[str, ...], _Bucket] = {}
         self._reductions: list[_Reduction] = []
-        self._scattering: tuple[_Reduction, list[Tensor]] | None = None
+        self._scattering: list[tuple[_Reduction, list[Tensor]]] = []
         self._launched = self._discarded = 0
         self._streams = CopyStreams()
 
@@ -128,7 +128,8 @@ class Reducer:
         elif plain:
             self._unsent.update(dict.fromkeys(names))
         consumed = not plain and any(grad is not None for grad in grads)
-        self._finish_scattering()
+        if not self._buckets.holds_all_grads:
+            self._finish_scattering()
         with torch.inference_mode(False):
             tiles = _or_zeros(grads, bucket.slots, bucket.shapes)
             if bucket.layout is None:
@@ -223,7 +224,7 @@ class Reducer:
             flat.div_(self._replicas)
             work = layout.group.reduce_scatter(own, flat, layout.sizes, bucket.scatter_label)
         reduction = _Reduction(self._launched, bucket, own, work, consumed)
-        self._scattering = reduction, [flat, *tiles] if flat.is_cuda else []
+        self._scattering.append((reduction, [flat, *tiles] if flat.is_cuda else []))
         return reduction
 
     def _finish_scattering(self) -> None:
@@ -231,13 +232,15 @@ class Reducer:
 
         On a GPU it is the stream that waits, so the host may run ahead and reuse the memory.
         """
-        if self._scattering is not None:
-            reduction, device = self._scattering[0], self._scattering[0].result.device
+        while self._scattering:
+            reduction = self._scattering[0][0]
+            device = reduction.result.device
             assert reduction.work is not None
             with self._streams.resume(device):
                 reduction.work.wait()
             self._streams.join(device)
-            reduction.work = self._scattering = None
+            reduction.work = None
+            del self._scattering[0]
 
     def _hand_over(self, reduction: _Reduction, used: int) -> None:
         if reduction.work is not None:

@@ -41,7 +41,7 @@ def regathering(
             elif len(dtypes) > 1 or dtype not in dtypes:
                 found = _cast_from(tensor, lambda at: in_window.get(at) or in_use.get(at))
                 slot = found and found[0]
-            if slot and found and store.is_tile(*found):
+            if slot and found and store.is_tile(*found) and not _is_lazy(tensor):
                 return regather, slot, dtype, tensor.shape, tensor.stride(), offset
         return _checked, tensor.detach(), autograd.version(tensor)
 
@@ -60,6 +60,11 @@ def regathering(
 
 def _unpack(packed: tuple[Any, ...]) -> Tensor:
     return packed[0](*packed[1:])
+
+
+def _is_lazy(tensor: Tensor) -> bool:
+    """Whether a conjugation or negation is pending, which strides can't describe."""
+    return tensor.is_conj() or tensor.is_neg()
 
 
 def _cast_from(tensor: Tensor, owner: Callable[[int], Gathered | None]) -> Gathered | None:

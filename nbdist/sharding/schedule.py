@@ -4,7 +4,7 @@ A schedule is built from *events*, which are what the model does:
 
 - ``use``: code reads a parameter in this bucket, or backward unpacks one that was saved;
 - ``grad``: this parameter's gradient has been computed;
-- ``end``: the model's forward returns.
+- ``end``: the model's forward returns, or a backward under ``no_sync`` does.
 
 It keeps the uses and ends, by which a trainer finds its place, and adds ``gather``, ``free`` and
 ``reduce``.
@@ -17,6 +17,8 @@ from typing import Any, Literal, NamedTuple
 from nbdist.sharding.buckets import WINDOW, Buckets
 
 _REMEMBERED_PASSES = 8
+_OUTLIER = 4
+"""A pass with this many times the uses of one of the last two is not expected again."""
 
 
 class Action(NamedTuple):
@@ -96,7 +98,9 @@ class History:
         self._misses = self._misses + 1 if missed else 0
         self._passes.appendleft(merge(seen) if unusual else self.events)
         if unusual:
-            self.events = merge(self._passes)
+            uses = [sum(event.op == "use" for event in one) for one in self._passes]
+            most = _OUTLIER * min(uses[:2])
+            self.events = merge(one for one, n in zip(self._passes, uses, strict=True) if n <= most)
 
 
 def merge(sequences: Iterable[Actions]) -> Actions:

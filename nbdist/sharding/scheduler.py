@@ -38,6 +38,8 @@ class Progress(NamedTuple):
     windows: dict[str, tuple[int, ...]]
     ready: dict[str, list[str]]
     """For each job that is in backward, the gradients that are computed and not yet sent."""
+    stored: dict[str, list[str]]
+    """For each job, the parameters whose shards have been written."""
 
 
 class _Replay:
@@ -47,6 +49,7 @@ class _Replay:
         self._jobs, self.history = jobs, History()
         self._built: tuple[Actions, Actions] = (), ()
         self.actions: Actions = ()
+        self.expected: frozenset[Action] = frozenset()
         self.position = 0
         self.events: list[Action] = []
         self._seen: dict[int, Actions] = {}
@@ -56,6 +59,7 @@ class _Replay:
         if events != self._built[0]:
             buckets = {uid: job.gatherer.buckets for uid, job in self._jobs.items()}
             self._built = events, schedule.build(events, buckets, resident)
+            self.expected = frozenset(events)
         self.actions, self.position = self._built[1], 0
 
     def play(self, stop: int) -> None:
@@ -134,6 +138,9 @@ class Scheduler:
     def replaying(self) -> bool:
         return self._pass.position < len(self._pass.actions)
 
+    def expects(self, event: Action) -> bool:
+        return self.replaying and event in self._pass.expected
+
     # What the model does
 
     def use(self, event: Action, needed: bool = True) -> bool:
@@ -158,10 +165,10 @@ class Scheduler:
             replay.record(event)
             replay.play_ready()
 
-    def forward_ended(self, uid: str) -> None:
-        """Launch what this trainer's forward skipped, before its loop waits for anything else."""
+    def ended(self, uid: str, phase: str) -> None:
+        """Launch what this trainer skipped in ``phase``, before its loop waits for others."""
         if self.in_pass:
-            self._pass.play_through(event := Action("end", uid), may_skip=True)
+            self._pass.play_through(event := Action("end", uid, None, phase), may_skip=True)
             self._pass.record(event)
 
     def leave_pass(self) -> None:
@@ -179,6 +186,7 @@ class Scheduler:
             self._standing.position,
             {uid: tuple(job.gatherer.window) for uid, job in jobs if job.gatherer.window},
             {uid: list(job.reducer.ready) for uid, job in jobs if job.reducer.in_backward},
+            {uid: list(job.gatherer.stored) for uid, job in jobs if job.gatherer.stored},
         )
 
     def catch_up(self, reports: Sequence[Progress], backward_ended: bool) -> None:
@@ -191,6 +199,8 @@ class Scheduler:
         for uid, job in self._jobs.items():
             if not any(uid in report.ready for report in reports):
                 job.reducer.discard()
+            if any(uid in report.stored for report in reports):
+                job.gatherer.follow_writes([report.stored.get(uid, ()) for report in reports])
 
     def reduce_ready(self, reports: Sequence[Progress]) -> None:
         """Without a schedule, reduce the gradients that every trainer has computed by now."""

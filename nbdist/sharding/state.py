@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import nn
 
 from nbdist import comm
@@ -36,6 +37,8 @@ class JobState:
     """How many calls of the model are running."""
     sync: bool = True
     """False under `Job.no_sync`."""
+    unsynced: int = 0
+    """How many backwards have run under `Job.no_sync` since the last reduction."""
     after_step: list[Callable[[], None]] = field(default_factory=list)
     """Called once a step is wholly over: at the next forward, or the end of the cell."""
 
@@ -43,6 +46,12 @@ class JobState:
     def phase(self) -> str | None:
         """Which pass is running, if any."""
         return "backward" if autograd.in_backward() else "forward" if self.depth else None
+
+    @property
+    def mode(self) -> tuple[Any, ...]:
+        """What tells passes apart. `Job.no_sync` may surround only the backward that is to come."""
+        microbatch = self.unsynced if self.sync else None
+        return microbatch, self.model.training, torch.is_grad_enabled()
 
     @property
     def lockstep(self) -> bool:
