@@ -37,7 +37,7 @@ def test_a_move_makes_as_many_exchanges_for_any_number_of_tensors(cluster):
 
     def exchanges(count):
         model, counts = Towers(count), []
-        optimizer = torch.optim.Adagrad(model.parameters())
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)  # sparse state too
         job = nbdist.distribute(model, optimizer)
         for plan in plans:
             model(torch.arange(3)).backward()
