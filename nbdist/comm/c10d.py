@@ -46,9 +46,9 @@ def connect_everyone() -> None:
             everyone.connect("connecting")
 
 
-def forget() -> None:
+def forget(seconds: float) -> None:
     for one in state(_Backends).values():
-        one.retire()
+        one.retire(seconds)
     state(_Backends).clear()
 
 

@@ -23,7 +23,7 @@ from nbdist.comm import meter
 from nbdist.comm.wire import ChannelSockets
 from nbdist.rpc.framing import TAG_BYTES, IncomingFrame, OutgoingFrame
 from nbdist.runtime import state
-from nbdist.runtime.interrupts import Aborted, Mismatch, abort_descriptor, check_aborted
+from nbdist.runtime.interrupts import Aborted, Mismatch, abort_descriptor, check_aborted, shield
 from nbdist.runtime.membership import world
 from nbdist.runtime.waits import Describe, blocked_on
 
@@ -171,7 +171,7 @@ class Channel:
             self._drive(None, _TRY)
             return
         if self._thread is None:
-            with self._starting:
+            with shield(), self._starting:  # an interrupt would leave a thread that nobody stops
                 if self._thread is None:
                     thread = threading.Thread(target=self._serve, name="nbdist-comm", daemon=True)
                     thread.start()

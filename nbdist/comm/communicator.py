@@ -178,7 +178,7 @@ class Communicator:
         """Give up whatever else refers to the backends."""
         return []
 
-    def retire(self) -> None:
+    def retire(self, seconds: float = 0.5) -> None:
         """Free the closed backends. That joins their threads, so it is left to another thread."""
         remains, self.backends = [self.backends, *self.holders()], {}
 
@@ -186,7 +186,7 @@ class Communicator:
             while remains:  # the backends last: only their own wrappers let go of the GIL
                 remains.pop()
 
-        threads.join([threads.spawn("nbdist-free", free)], 0.5)
+        threads.join([threads.spawn("nbdist-free", free)], seconds)
 
     def lose(self, member: str) -> None:
         self.lost = True
@@ -280,9 +280,9 @@ def close(communicators: Sequence[Communicator], patience: float = 2) -> None:
     nccl_abort.abort_together(doomed)
 
 
-def await_closed() -> None:
+def await_closed(seconds: float = 1.5) -> None:
     closing = state(_Communicators).closing
-    threads.join([closing.pop() for _ in range(len(closing))], 1.5)
+    threads.join([closing.pop() for _ in range(len(closing))], seconds)
 
 
 def progress() -> dict[tuple[Any, ...], tuple[int, int] | None]:

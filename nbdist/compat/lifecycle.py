@@ -24,6 +24,9 @@ from nbdist.runtime.membership import World, world
 if TYPE_CHECKING:
     from nbdist.plan import Workers
 
+# A helper thread that returns from gloo while Python is exiting aborts the process.
+_EXIT_SECONDS = 12
+
 
 class _Lifecycle:
     def __init__(self) -> None:
@@ -158,10 +161,10 @@ def stop() -> None:
         nccl_abort.gpu_drains(5)  # the peers still need this worker's part
     communicator.close(communicator.every(), patience=0.1)  # the others may stay much longer
     interrupts.abort(grace=0)
-    communicator.await_closed()
+    communicator.await_closed(_EXIT_SECONDS)
     pending.forget()
     channel.stop()
-    c10d.forget()
+    c10d.forget(_EXIT_SECONDS)
     groups.forget()
     while own.cleanups:
         own.cleanups.pop()()

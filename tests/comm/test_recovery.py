@@ -1,8 +1,10 @@
 import gc
 import os
 import random
+import signal
 import threading
 import time
+from unittest import mock
 
 import psutil
 import pytest
@@ -110,7 +112,7 @@ def resources():
     return psutil.Process().num_fds(), psutil.Process().num_threads()
 
 
-@pytest.mark.parametrize("backend", ["channel", "gloo"])
+@pytest.mark.parametrize("backend", ["channel", pytest.param("gloo", marks=pytest.mark.slow)])
 def test_random_interrupts_leave_models_whole_and_leak_nothing(crews, crew, backend):
     def loop(kind):
         if kind == "large":  # so that interrupts fall in the middle of messages
@@ -122,6 +124,10 @@ def test_random_interrupts_leave_models_whole_and_leak_nothing(crews, crew, back
     draw, used, crew = random.Random(0), [], crews(backend)
     for kind in ("ddp", "fsdp"):
         crew.run(models.build, kind)
+    # A group's first substitute comes on top of the closed original, which models still hold.
+    crew.run(lambda: [setattr(one, "failed", True) for one in communicator.every()])
+    crew.recover()
+    baseline = torch.tensor(crew.run(resources))
     for kind in ["ddp", "fsdp", "large"] * int(os.environ.get("NBDIST_SOAK", 4)):
         crew.begin(loop, kind)
         time.sleep(draw.uniform(0.05, 0.15))
@@ -136,8 +142,24 @@ def test_random_interrupts_leave_models_whole_and_leak_nothing(crews, crew, back
         crew.run(models.train, kind, range(taken, taken + 2))
         first, *others = crew.run(models.weights, kind)
         assert all(torch.equal(first, other) for other in others)
-    # A group's first substitute comes on top of the closed original, which models still hold.
-    assert (torch.tensor(used[3:]) <= torch.tensor(used[2])).all(), used
+    assert (torch.tensor(used) <= baseline).all(), (baseline, used)
+
+
+def test_an_interrupt_while_a_channels_thread_starts_leaks_no_thread(crew):
+    def work():
+        def start(thread, start=threading.Thread.start):
+            start(thread)
+            signal.raise_signal(signal.SIGINT)
+
+        with mock.patch.object(threading.Thread, "start", start):
+            comm.group([0, 1, 2], "starting").all_reduce(torch.ones(500_000), None)
+
+    def channel_threads():
+        return [thread.name for thread in threading.enumerate()].count("nbdist-comm")
+
+    assert [one.type for one in crew.attempt(work, on=["trainer0"])] == ["KeyboardInterrupt"]
+    crew.recover()
+    assert crew.run(channel_threads) == [0] * 3
 
 
 def test_a_shield_defers_the_stop_button(crew):
