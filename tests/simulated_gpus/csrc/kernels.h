@@ -48,6 +48,7 @@ class KernelCall {
         "aten::unique_consecutive",
         "aten::bincount"};
     syncs_ = syncing.contains(name_) || (name_ == "aten::repeat_interleave" && given_[1].isNone());
+    syncs_ |= name_ == "aten::_index_put_impl_" && index_put_syncs();
     on_host_ = given_;
     for (size_t i = 0; i < on_host_.size(); i++) move_to_host(arguments()[i], on_host_[i]);
     TORCH_CHECK(
@@ -84,6 +85,21 @@ class KernelCall {
   const std::vector<c10::Argument>& arguments() const { return op_.schema().arguments(); }
   bool is_random() const { return op_.hasTag(at::Tag::nondeterministic_seeded); }
 
+  // A mask needs `nonzero`, and what is on the CPU must be uploaded; but assigning a number through
+  // one mask is `masked_fill_`. For `index`, PyTorch's shape function has made those calls itself.
+  bool index_put_syncs() const {
+    size_t indices = 0, masks = 0, on_cpu = 0;
+    for (const auto& index : given_[1].toOptionalTensorVector()) {
+      if (!index || !index->defined()) continue;
+      indices++;
+      masks += index->scalar_type() == at::kBool;
+      on_cpu += index->is_cpu();
+    }
+    const bool number = given_[2].toTensor().is_cpu(), accumulates = given_[3].toBool();
+    if (number && !accumulates && indices == 1 && masks == 1 && !on_cpu) return false;
+    return number || masks || on_cpu;
+  }
+
   void move_to_host(const c10::Argument& argument, c10::IValue& value) {
     if (value.isDevice()) {
       if (!device_) device_ = cuda_device(value.toDevice().index());
@@ -96,7 +112,6 @@ class KernelCall {
                                  argument.name().starts_with("running_") && given_[5].toBool());
     const bool indexes = argument.name() == "indices" && value.isList();
     map_tensors(value, [&](const Tensor& tensor) {
-      syncs_ |= indexes && (tensor.is_cpu() || tensor.scalar_type() == at::kBool);
       if (!tensor.is_cuda()) return cpu_operand(tensor, indexes, written);
       TORCH_CHECK(
           !device_ || *device_ == tensor.device(),
