@@ -160,8 +160,8 @@ assert not any(one.blocking for one in so_far().communicators)
 @pytest.mark.parametrize(
     ("call", "words"),
     [
-        ("g.all_reduce(x[: 4 - rank], None)", "of 3 float32"),
-        ("comm.group(range(world_size), f'g{rank}').all_reduce(x, None)", "on 'g1'"),
+        ("g.all_reduce(x[: 4 - rank % 2], None)", "of 3 float32"),
+        ("comm.group(range(world_size), f'g{rank % 2}').all_reduce(x, None)", "on 'g1'"),
         ("g.exchange({rank ^ 1: x}, {rank ^ 1: x[: 4 - rank % 2].clone()}, None)", "expects 12"),
     ],
 )
