@@ -9,7 +9,7 @@ from nbdist.sharding import coordinator
 T = TypeVar("T")
 
 
-class Outcome(NamedTuple):
+class Recovered(NamedTuple):
     """What a recovery found out about the latest changes."""
 
     leader: int
@@ -51,7 +51,7 @@ class Agreement:
         on_notes(coordinator.together(what, note))
         self._make(change)
 
-    def recover(self) -> Outcome:
+    def recover(self) -> Recovered:
         """*Together.* Catch up with the trainers that saw the last vote pass."""
         undecided, self._undecided = self._undecided, None
         own = self.count, self._torn, self.spoiled
@@ -61,7 +61,7 @@ class Agreement:
             self._make(undecided)
         self.count, self._torn, self.spoiled = latest, False, False
         ranks = range(len(reports))
-        return Outcome(
+        return Recovered(
             max(ranks, key=lambda rank: (reports[rank][0], not reports[rank][2])),
             [rank for rank in ranks if reports[rank][1] and reports[rank][0] < latest],
             [rank for rank in ranks if reports[rank][2]],

@@ -35,7 +35,7 @@ def regathering(
                 return (tensor.detach,)  # a custom Function saves the parameter itself
         elif tensor.layout is torch.strided:
             dtype, offset = tensor.dtype, tensor.storage_offset()
-            address = tensor.data_ptr() - offset * dtype.itemsize
+            address = tensor.data_ptr() - int(offset) * dtype.itemsize
             if found := in_window.get(address) or in_use.get(address):
                 slot = found[0] if found[1].dtype is dtype else None
             elif len(dtypes) > 1 or dtype not in dtypes:

@@ -77,7 +77,7 @@ def build(
     return tuple(actions)
 
 
-class History:
+class PassHistory:
     """The events of the latest passes of one kind, on all trainers."""
 
     def __init__(self) -> None:

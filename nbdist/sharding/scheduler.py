@@ -15,7 +15,7 @@ from typing import NamedTuple
 from nbdist.sharding import schedule
 from nbdist.sharding.gather import Gatherer
 from nbdist.sharding.reduce import Reducer
-from nbdist.sharding.schedule import Action, Actions, History
+from nbdist.sharding.schedule import Action, Actions, PassHistory
 
 _MOST_EVENTS = 1 << 16
 _MOST_HISTORIES = 1024
@@ -46,7 +46,7 @@ class _Replay:
     """A place in one schedule, and a record of the events that really happen."""
 
     def __init__(self, jobs: dict[str, Collectives]) -> None:
-        self._jobs, self.history = jobs, History()
+        self._jobs, self.history = jobs, PassHistory()
         self._built: tuple[Actions, Actions] = (), ()
         self.actions: Actions = ()
         self.expected: frozenset[Action] = frozenset()

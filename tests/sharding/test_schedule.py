@@ -7,7 +7,7 @@ from nbdist.plan import Layout, Mesh, ParamInfo
 from nbdist.plan.layout import Split
 from nbdist.sharding import schedule
 from nbdist.sharding.buckets import MIB, WINDOW, Buckets
-from nbdist.sharding.schedule import Action, History
+from nbdist.sharding.schedule import Action, PassHistory
 
 NAMES = "abcde"
 
@@ -79,7 +79,7 @@ def test_merging_loses_no_event_and_keeps_the_first_order(sequences):
 
 
 def test_a_branch_is_remembered_for_a_while():
-    history = History()
+    history = PassHistory()
     history.add([uses([0, 2]), uses([0, 1, 2])])
     for _ in range(7):
         history.add([uses([0, 2])] * 2)
@@ -89,7 +89,7 @@ def test_a_branch_is_remembered_for_a_while():
 
 
 def test_an_order_that_keeps_changing_is_not_replayed():
-    history = History()
+    history = PassHistory()
     for order in [0, 1, 2], [2, 1, 0], [1, 0, 2]:
         history.add([uses(order)])
     assert not history.predictable
