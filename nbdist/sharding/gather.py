@@ -46,7 +46,7 @@ class Gatherer:
         self._written: dict[Slot, Tensor] = {}
         self.stored: set[str] = set()
         """The parameters whose shard has been written here, and maybe not yet on all trainers."""
-        self._streams = CopyStreams()
+        self.streams = CopyStreams()
 
     def launch(self, bucket: int, phase: str) -> None:
         self._unsharded.write_back(quick=True)
@@ -131,7 +131,7 @@ class Gatherer:
         self.stored.add(slot.name)
 
     def _write_shard(self, slot: Slot, whole: Tensor) -> None:
-        self._streams.join(whole.device)  # a prefetch may be reading it
+        self.streams.join(whole.device)  # a prefetch may be reading it
         tile = slot.layout.ranges(whole.shape, self.buckets.mesh, self._rank)
         self._shards[slot].value.copy_(cut(whole, tile))
 
@@ -146,7 +146,7 @@ class Gatherer:
         own = flat.split(layout.sizes)[layout.group.rank]
         # Each tile has memory of its own: code that keeps one must not keep the whole bucket.
         tiles = list(map(flat.view if layout.in_place else flat.new_empty, layout.shapes))
-        with self._streams.fork(flat.device):
+        with self.streams.fork(flat.device):
             torch.cat(shards, out=own)
             work = layout.group.all_gather(flat, own, layout.sizes, self._labels[bucket, phase])
         return _AllGather(dict(zip(slots, tiles, strict=True)), work, flat)
@@ -155,11 +155,11 @@ class Gatherer:
         gather = self._launched.pop(bucket)
         if gather.work is not None and gather.flat is not None:
             layout, device = self._layouts[bucket], gather.flat.device
-            with torch.inference_mode(False), torch.no_grad(), self._streams.resume(device):
+            with torch.inference_mode(False), torch.no_grad(), self.streams.resume(device):
                 gather.work.wait()
                 if not layout.in_place:
                     layout.copy_out(gather.flat, list(gather.tensors.values()))
-            self._streams.join(device)
+            self.streams.join(device)
         return gather.tensors
 
     def _replace(self, bucket: int, slot: Slot, whole: Tensor) -> None:

@@ -247,6 +247,7 @@ class MeshStore(Store):
             self.gatherer.flush_writes()
 
     def recover(self, replaced: frozenset[str]) -> None:
+        self._join_streams()
         self.gatherer.flush_writes()
         self._rebuild()
         for slot in self.slots:
@@ -279,7 +280,12 @@ class MeshStore(Store):
 
     def close(self) -> None:
         self.slots = []
+        self._join_streams()
         self._rebuild()
+
+    def _join_streams(self) -> None:
+        self.gatherer.streams.join_all()
+        self.reducer.streams.join_all()
 
     def _rebuild(self) -> None:
         """Drop all that is gathered or under way, and fill buckets for the slots as they are."""

@@ -91,7 +91,7 @@ class Reducer:
         self._reductions: list[_Reduction] = []
         self._scattering: list[tuple[_Reduction, list[Tensor]]] = []
         self._launched = self._discarded = 0
-        self._streams = CopyStreams()
+        self.streams = CopyStreams()
 
     def add_own(self, slot: Slot, grad: Tensor | None, sync: bool) -> bool:
         """``grad`` is None if it is in the slot's ``.grad``. Returns whether it is ready now."""
@@ -218,7 +218,7 @@ class Reducer:
         if not layout.in_place:
             tiles = [tile.contiguous() for tile in tiles]  # or the side stream would allocate
         own = flat.new_empty(sum(bucket.counts))
-        with self._streams.fork(flat.device):
+        with self.streams.fork(flat.device):
             if not layout.in_place:
                 layout.copy_in(tiles, flat)
             flat.div_(self._replicas)
@@ -236,9 +236,9 @@ class Reducer:
             reduction = self._scattering[0][0]
             device = reduction.result.device
             assert reduction.work is not None
-            with self._streams.resume(device):
+            with self.streams.resume(device):
                 reduction.work.wait()
-            self._streams.join(device)
+            self.streams.join(device)
             reduction.work = None
             del self._scattering[0]
 

@@ -36,3 +36,8 @@ class CopyStreams:
             current, forked = torch.cuda.current_stream(device), self._computing[device]
             for stream in (current,) if current == forked else (current, forked):
                 stream.wait_stream(self._sides[device])
+
+    def join_all(self) -> None:
+        """Before dropping buffers whose copies may still be under way."""
+        for device in self._sides:
+            self.join(device)
