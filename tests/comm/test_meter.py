@@ -124,7 +124,9 @@ def test_so_are_those_of_nbdists_own_groups(each_crew, op):
 
 def compare_with_sockets(crew, work, *args, on=None):
     def count():
-        return dict(zip(EVERYONE, crew.ask(counters.received, on=EVERYONE), strict=True))
+        counts = crew.ask(counters.received, on=EVERYONE)
+        assert all(isinstance(one, dict) for one in counts), str(counts)
+        return dict(zip(EVERYONE, counts, strict=True))
 
     before = count()
     traffic = metered(crew, work, *args, on=on)
