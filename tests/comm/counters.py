@@ -1,5 +1,6 @@
 """The operating system's own count of the bytes that each TCP connection has received."""
 
+import contextlib
 import socket
 import struct
 
@@ -12,12 +13,12 @@ def received():
     """By (local port, remote port)."""
     counts = {}
     for one in psutil.Process().net_connections("tcp4"):
-        if one.raddr:
-            with socket.fromfd(one.fd, socket.AF_INET, socket.SOCK_STREAM) as copy:
-                info = copy.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 256)
-            counts[one.laddr.port, one.raddr.port] = struct.unpack_from("Q", info, _BYTES_RECEIVED)[
-                0
-            ]
+        with contextlib.suppress(OSError):  # a group that was replaced closes in the background
+            if one.raddr:
+                with socket.fromfd(one.fd, socket.AF_INET, socket.SOCK_STREAM) as copy:
+                    info = copy.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 256)
+                (count,) = struct.unpack_from("Q", info, _BYTES_RECEIVED)
+                counts[one.laddr.port, one.raddr.port] = count
     return counts
 
 

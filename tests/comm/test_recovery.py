@@ -83,7 +83,8 @@ def test_an_error_with_nothing_in_flight_rebuilds_no_group(each_crew):
         raise NameError("mine")
 
     for size in 1, 2, 3:
-        each_crew.attempt(work, size)
+        results = each_crew.attempt(work, size)
+        assert "NameError" in [result.type for result in results], str(results)
         assert all(kept and all(kept) for kept in each_crew.run(kept_backends))
     assert each_crew.run(rank_sum) == each_crew.run(own_sum) == [111] * 3
 
