@@ -253,9 +253,12 @@ def test_autocast_with_regathered_weights(cluster):
     cluster.call(run)
 
 
-@pytest.mark.skipif(
+not_on_nccl = pytest.mark.skipif(
     "config.getoption('--backend') == 'nccl'", reason="DDP can't reduce sparse gradients on NCCL"
 )
+
+
+@not_on_nccl
 def test_replicated_sparse_embedding(cluster):
     def step(side, number):
         ids = torch.tensor([number, 1, 1, 5 + torch.distributed.get_rank()])
@@ -273,6 +276,7 @@ def test_replicated_sparse_embedding(cluster):
     cluster.call(run)
 
 
+@not_on_nccl
 def test_sparse_momentum_moves_to_a_server_and_back(cluster):
     def step(side, number):
         ids = torch.tensor([number, 1, 5 + torch.distributed.get_rank()])
