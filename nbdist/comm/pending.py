@@ -8,7 +8,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import partial
 from itertools import islice
@@ -21,7 +21,7 @@ from nbdist.comm import meter
 from nbdist.runtime import state, threads
 from nbdist.runtime.deadlock import Wait
 from nbdist.runtime.interrupts import Aborted, check_aborted, shield
-from nbdist.runtime.membership import world
+from nbdist.runtime.membership import started, world
 from nbdist.runtime.waits import Describe, blocked_on
 
 _UNPATCHED_WAIT = dist.Work.wait
@@ -61,6 +61,7 @@ class Launched:
     then: Callable[[], object] | None = None
     error: Exception | None = None
     _ended: threading.Event | None = None
+    _epoch: int = field(default_factory=lambda: world().epoch)
 
     def wait(self) -> None:
         if not self.on_host:
@@ -119,7 +120,9 @@ class Launched:
             for work in self.work if isinstance(self.work, list) else [self.work]:
                 _UNPATCHED_WAIT(work)
         except Exception as error:
-            self.error, self.communicator.failed = error.with_traceback(None), True
+            self.error = error.with_traceback(None)
+            # An abandoned call may fail only after its communicator has new backends.
+            self.communicator.failed |= started() and world().epoch == self._epoch
 
     def _watch(self) -> threading.Event:
         """Have a helper wait for the work. It does so once: gloo can't wait twice for a send."""
