@@ -174,6 +174,7 @@ def test_watching_a_trainer_does_not_race_with_zero_grad(cluster, start):
     run = cluster.run(start, background=True)
     cluster.gather("stop")
     seen = [memory() for _ in range(100)]
+    assert cluster.complete(line := "weight.grad.ab", len(line))[1] == []
     assert cluster.complete(line := "weight.data.ab", len(line))[1] == []
     assert ".grad" in cluster.complete(line := "weight.gr", len(line))[1]
     assert ".Linear" in cluster.complete(line := "torch.nn.Lin", len(line))[1]
