@@ -319,9 +319,10 @@ class MeshStore(Store):
     def _on_ready(self, slot: Slot) -> None:
         """With no schedule to free whole gradients, ask to reduce them once they fill a bucket."""
         event = _event("grad", self._state.uid, slot.name)
-        plain, scheduled = self.is_plain(slot), self._scheduler.expects(event)
+        plain = self.is_plain(slot)
+        scheduled = plain or self._scheduler.expects(event)
         self._scheduler.grad(event, plain)
-        if not (plain or scheduled or self.buckets.holds_all_grads):
+        if not (scheduled or self.buckets.holds_all_grads):
             self._unscheduled_bytes += self.buckets.nbytes[slot.name]
             if self._unscheduled_bytes >= self.buckets.limit:
                 self._reduce.request(what=f"reducing {slot.name}.grad", begins=self._kind_of_pass())

@@ -90,6 +90,7 @@ class Reducer:
         self._built: dict[tuple[str, ...], _Bucket] = {}
         self._reductions: list[_Reduction] = []
         self._scattering: list[tuple[_Reduction, list[Tensor]]] = []
+        self._buffers: dict[_Bucket, Tensor] = {}
         self._launched = self._discarded = 0
         self.streams = CopyStreams()
 
@@ -133,7 +134,7 @@ class Reducer:
         with torch.inference_mode(False):
             tiles = _or_zeros(grads, bucket.slots, bucket.shapes)
             if bucket.layout is None:
-                flat = _flatten(tiles).div_(self._replicas)
+                flat = _flatten(tiles, self._buffer(bucket)).div_(self._replicas)
                 work = bucket.replicas.all_reduce(flat, bucket.label)
                 reduction = _Reduction(self._launched, bucket, flat, work, consumed)
             else:
@@ -167,6 +168,8 @@ class Reducer:
             if reduction.bucket.layout is not None and reduction.bucket.replicas.size > 1:
                 bucket = reduction.bucket
                 reduction.work = bucket.replicas.all_reduce(reduction.result, bucket.label)
+        sent = {reduction.bucket for reduction in self._reductions}
+        self._buffers = {bucket: flat for bucket, flat in self._buffers.items() if bucket in sent}
         while self._reductions:
             self._hand_over(self._reductions.pop(0), used)
         if self._replicas == 1:
@@ -209,6 +212,18 @@ class Reducer:
             slots = [self._slots[name] for name in names]
             bucket = self._built[names] = _Bucket(slots, self._buckets, self._rank)
         return bucket
+
+    def _buffer(self, bucket: _Bucket) -> Tensor | None:
+        """The CPU has no caching allocator, and would fault in every page of a new flat buffer.
+
+        So the last one is used again, unless a gradient or a collective still holds it.
+        """
+        param = bucket.slots[0].param
+        if not param.is_cpu:
+            return None
+        if bucket not in self._buffers or autograd.is_aliased(self._buffers[bucket]):
+            self._buffers[bucket] = param.new_empty(sum(bucket.counts))
+        return self._buffers[bucket].detach()
 
     def _reduce_scatter(
         self, bucket: _Bucket, layout: FlatLayout, tiles: list[Tensor], consumed: bool
@@ -297,8 +312,8 @@ def _or_zeros(
     return [slot.param.new_zeros(shape) if grad is None else grad for grad, slot, shape in given]
 
 
-def _flatten(grads: Sequence[Tensor]) -> Tensor:
-    return torch.cat([(g.to_dense() if g.is_sparse else g).reshape(-1) for g in grads])
+def _flatten(grads: Sequence[Tensor], out: Tensor | None = None) -> Tensor:
+    return torch.cat([(g.to_dense() if g.is_sparse else g).reshape(-1) for g in grads], out=out)
 
 
 def _label(slots: Sequence[Slot], counts: Sequence[int]) -> Label:

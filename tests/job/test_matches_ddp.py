@@ -143,6 +143,23 @@ def test_edits_of_weights_and_gradients_take_effect(cluster, plan):
     cluster.call(run)
 
 
+def test_a_gradient_kept_past_zero_grad_is_not_overwritten(cluster):
+    def step(side, number):
+        loss_of(side.call, number).backward()
+        if number % 2:
+            side.kept.append(side.model.fc1.weight.grad)
+        side.optimizer.step()
+        side.optimizer.zero_grad()
+        return side.kept
+
+    def run():
+        twins = Twins(None)
+        twins.ours.kept, twins.reference.kept = [], []
+        twins.train(10, step)
+
+    cluster.call(run)
+
+
 def test_moves_in_mid_run(cluster):
     def run():
         twins = Twins(None)
