@@ -1,5 +1,6 @@
 """Private parts of autograd, modules and optimizers that jobs rely on."""
 
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from operator import attrgetter
@@ -35,6 +36,21 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 def after_backward(callback: Callable[[], None]) -> None:
     """Call ``callback`` when the running backward pass ends."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def leave_torn_modes(error: BaseException, grad_enabled: bool) -> None:
+    """If ``error`` was raised on entering or leaving a grad mode, go back to ``grad_enabled``.
+
+    A signal handler can raise there. ``inference_mode`` would then stay in the traceback, and put
+    back the modes that it had saved whenever that is freed, in the middle of other work.
+    """
+    modes = torch.inference_mode, torch.no_grad, torch.enable_grad, torch.set_grad_enabled
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_code.co_name in ("__enter__", "__exit__") and (
+            type(mode := frame.f_locals.get("self")) in modes
+        ):
+            vars(mode).pop("_inference_mode_context", None)
+            torch.set_grad_enabled(grad_enabled)
 
 
 def in_backward() -> bool:

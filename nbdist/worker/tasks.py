@@ -200,6 +200,11 @@ class Tasks:
         reply(self._send, task.id, value, failure)
 
     def _attempt(self, task: Task) -> tuple[Any, Failure | None]:
+        import torch
+
+        from nbdist._torch.autograd import leave_torn_modes
+
+        grad_enabled = torch.is_grad_enabled()
         try:
             try:
                 self._arm(task)
@@ -207,6 +212,7 @@ class Tasks:
             finally:
                 task.armed = False
         except BaseException as error:
+            leave_torn_modes(error, grad_enabled)
             failure = failures.describe(error, task.interrupted)
             if not failure.secondary and len(self._stack) == 1:
                 self.last_error = error

@@ -109,6 +109,26 @@ def test_a_mode_is_not_left_on(cluster):
     assert cluster.gather("torch.is_grad_enabled()")["trainer0"]
 
 
+def raise_on_leaving_inference_mode():
+    """As a signal handler of the user's may."""
+
+    def trace(frame, event, _):
+        if frame.f_code is torch.inference_mode.__exit__.__code__:
+            raise TimeoutError
+
+    with torch.no_grad(), torch.inference_mode(False):
+        sys.settrace(trace)
+
+
+def test_a_mode_that_an_exception_tore_is_not_put_back_later(cluster):
+    with pytest.raises(nbdist.WorkerError, match="TimeoutError"):
+        cluster.call(raise_on_leaving_inference_mode, on=0)
+    with pytest.raises(nbdist.WorkerError, match="ZeroDivisionError"):
+        cluster.run("1 / 0", on=0)  # the earlier traceback is let go
+    cluster.run("import gc; gc.collect();")
+    assert cluster.gather("torch.is_grad_enabled()")["trainer0"]
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("plan", PLANS)
