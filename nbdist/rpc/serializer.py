@@ -82,7 +82,9 @@ class Packer(cloudpickle.Pickler):
                 obj = _renamed(obj, self.cell_name(obj.co_filename))
                 self.sources[obj.co_filename] = entry[2]
             return marshal.loads, (marshal.dumps(obj),)  # cloudpickle would drop the file's name
-        if (torch := sys.modules.get("torch")) and _is_dense(obj, torch):
+        # Only an object of torch's shows that it is loaded: another thread may be importing it.
+        from_torch = type(obj).__module__ in ("torch", "torch.nn.parameter")
+        if from_torch and _is_dense(obj, torch := sys.modules["torch"]):
             return self._reduce_tensor(obj, torch)
         return super().reducer_override(obj)
 
