@@ -8,7 +8,7 @@ import torch
 from nbdist import comm, runtime
 from nbdist.job.job import Job
 from nbdist.plan import JobInfo, Plan, PlanError
-from nbdist.sharding import coordinator
+from nbdist.sharding import coordinator, parameter
 
 
 class _Jobs(dict[str, Job]):
@@ -104,6 +104,11 @@ def _recover(replaced: frozenset[str]) -> None:
 
 
 def _recover_job(job: Job, replaced: frozenset[str]) -> None:
+    if job.agreement.torn and job.stepper:
+        for slot in job.state.intercepted:
+            if slot.info.kind != "table":
+                parameter.intercept_again(slot)
+        job.stepper.mark_held_state()
     leader, torn, spoiled = job.agreement.recover()
     if job.closed:
         return

@@ -39,6 +39,11 @@ class Agreement:
         """Whether this trainer left a vote without learning how it ended."""
         return self._undecided is not None
 
+    @property
+    def torn(self) -> bool:
+        """Whether the latest change raised on this trainer."""
+        return self._torn
+
     def commit(
         self,
         what: str,

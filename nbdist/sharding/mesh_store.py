@@ -263,7 +263,7 @@ class MeshStore(Store):
             shard = self.shard(slot)
             resharder = Resharder(slot.name, self._whole_on([source], slot), shard.tiles)
             shard.value.copy_(resharder.tensor(shard.value, "parameter"))
-            if self._state.optimizer:
+            if spec.state or shard.state:
                 self._state.optimizer.state[slot.param] = resharder.state(shard, spec)
 
     def memory(self) -> dict[tuple[Any, str], int]:

@@ -211,6 +211,16 @@ def free_storage(param: Any, handler: ParameterHandler) -> None:
     param._nbdist_handler = handler
 
 
+def intercept_again(slot: Slot) -> None:
+    """An exception may have struck while a step was putting the placeholder back."""
+    param: Any = slot.param
+    if isinstance(param, Intercepted):
+        param.__class__ = param._nbdist_class
+    param.grad = None
+    param.data = placeholder(param, slot.info.shape)
+    free_storage(param, param._nbdist_handler)
+
+
 def fill(slot: Slot, value: Tensor, grad: Tensor | None) -> None:
     """Make the parameter an ordinary one, with this value."""
     param: Any = slot.param

@@ -135,6 +135,24 @@ def test_a_trainer_stopped_in_a_vote_that_passed_catches_up(cluster, vote, cell)
     cluster.run(LOOP + COMPARE)
 
 
+TEAR_THE_STEP = """
+import sys
+def trace(frame, event, _):
+    if frame.f_code.co_name == place and frame.f_lasti > 8:  # resumed, after the update
+        return lambda frame, event, _: 1 / 0 if "param" in frame.f_locals else None
+sys.settrace(trace if rank == 1 else None)
+"""
+
+
+@pytest.mark.parametrize("place", ["suspended", "exposed"])
+def test_an_exception_while_placeholders_are_put_back(cluster, place):
+    start(cluster, PLANS["mixed"], 1)
+    cluster.push(place=place)
+    with pytest.raises(nbdist.WorkerError, match="ZeroDivisionError"):
+        cluster.run(LOOP + "last = 2" + TEAR_THE_STEP + LOOP)
+    cluster.run("last = 4" + LOOP + COMPARE)
+
+
 def test_a_move_that_fails_midway_leaves_the_old_plan(cluster):
     start(cluster, PLANS["sharded"], 2)
     cluster.push(mixed=PLANS["mixed"])
