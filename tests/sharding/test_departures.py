@@ -51,13 +51,7 @@ def test_a_write_that_only_one_trainer_makes_during_a_replay(cluster):
         side.optimizer.zero_grad()
         return loss
 
-    def run():
-        with small_buckets():
-            twins = Twins(towers.plan("sharded"), Tower, sgd)
-            twins.train(3, step)
-            twins.check()
-
-    cluster.call(run)
+    cluster.call(towers.match_ddp_when_sharded, 3, step)
 
 
 def test_steps_do_not_replay_an_evaluation_that_kept_its_graphs(cluster):
@@ -149,13 +143,7 @@ def test_a_backward_under_no_sync_launches_the_layers_that_it_skipped(cluster):
         side.optimizer.zero_grad()
         return total
 
-    def run():
-        with small_buckets():
-            twins = Twins(towers.plan("sharded"), Tower, sgd)
-            twins.train(2, step)
-            twins.check()
-
-    cluster.call(run)
+    cluster.call(towers.match_ddp_when_sharded, 2, step)
 
 
 def test_a_small_model_s_backward_never_waits_for_a_peer_s_branch(cluster):

@@ -58,13 +58,7 @@ def test_skipped_layers_are_launched_before_the_loop_s_own_collective(cluster):
         side.optimizer.zero_grad()
         return total
 
-    def run():
-        with small_buckets():
-            twins = Twins(towers.plan("sharded"), Tower, sgd)
-            twins.train(4, step)
-            twins.check()
-
-    cluster.call(run)
+    cluster.call(towers.match_ddp_when_sharded, 4, step)
 
 
 @pytest.mark.parametrize("name", MOST)
@@ -91,13 +85,7 @@ def test_a_write_in_forward_outlives_a_peer_s_early_gather(cluster):
         side.optimizer.zero_grad()
         return loss
 
-    def run():
-        with small_buckets():
-            twins = Twins(towers.plan("sharded"), Tower, sgd)
-            twins.train(4, step)
-            twins.check()
-
-    cluster.call(run)
+    cluster.call(towers.match_ddp_when_sharded, 4, step)
 
 
 def test_a_backward_that_one_trainer_alone_retries_is_refused(cluster):

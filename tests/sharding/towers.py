@@ -10,6 +10,7 @@ from torch import nn
 import nbdist
 from nbdist import Plan, comm
 from nbdist.sharding import buckets
+from tests.job.twins import Twins
 
 WIDTH = 8
 
@@ -83,6 +84,13 @@ def step(job, x, order=None):
     job.optimizer.step()
     job.optimizer.zero_grad()
     job.log(loss=loss)
+
+
+def match_ddp_when_sharded(steps, step):
+    with small_buckets():
+        twins = Twins(plan("sharded"), Tower, sgd)
+        twins.train(steps, step)
+        twins.check()
 
 
 def exchanges(action):
