@@ -31,6 +31,9 @@ def check_placements(found: Survey, new: Target) -> None:
                 'server ("ps"), replicate it, or build the embedding with sparse=False.'
             )
     _check_staleness(found, new)
+    for option in "param_dtype", "reduce_dtype", "recompute":
+        if getattr(new.resolved.plan, option):
+            raise PlanError(f"No placement honours {option} yet. Leave it out.", option)
 
 
 def _check_staleness(found: Survey, new: Target) -> None:

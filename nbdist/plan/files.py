@@ -9,7 +9,9 @@ from typing import Any
 
 from nbdist.plan.errors import PlanError, brief
 
-VERSION = 1
+VERSION = 2
+ADDED_IN_2 = ("param_dtype", "reduce_dtype", "recompute")
+"""A plan that uses none of these is written as version 1, which older releases read."""
 MAX_BYTES = 4 * 2**20
 MAX_DEPTH = 16
 
@@ -21,8 +23,11 @@ _CONSTANT = re.compile(rf"({_STRING})|\b(?:null|none)\b", re.IGNORECASE)
 
 def dumps(arguments: dict[str, Any]) -> str:
     """One entry a line, so that plans compare well under version control."""
-    lines = [f'  "version": {VERSION}']
+    version = 2 if any(arguments[name] for name in ADDED_IN_2) else 1
+    lines = [f'  "version": {version}']
     for name, value in arguments.items():
+        if version == 1 and name in ADDED_IN_2:
+            continue
         if not isinstance(value, dict):
             text = json.dumps(value)
         elif name == "mesh" or not value:

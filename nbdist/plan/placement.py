@@ -82,7 +82,8 @@ class Resolved:
     ``pins`` holds, by canonical name, the pinned parameters, every table, and the parameters of
     modules in ``run``. ``activations`` is keyed like ``"blocks.0:output"``. ``keys`` gives the
     entry of ``plan.place`` that decided each pin; an activation whose entry is not its own name
-    was matched by a glob, and is to be skipped if it has another rank.
+    was matched by a glob, and is to be skipped if it has another rank. ``recompute`` names the
+    outermost modules that ``plan.recompute`` matches.
     """
 
     plan: Plan
@@ -91,6 +92,7 @@ class Resolved:
     activations: dict[str, Layout]
     run: dict[str, Device]
     keys: dict[str, str] = field(default_factory=dict)
+    recompute: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

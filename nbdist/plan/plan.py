@@ -31,7 +31,9 @@ class _Entries(dict[str, _Value]):
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
 class Plan:
-    """Where a model's tensors live and its submodules run. It never changes the maths.
+    """Where a model's tensors live and its submodules run.
+
+    Only ``ps_mode``, ``param_dtype`` and ``reduce_dtype`` change the maths.
 
     Args:
         mesh: Named axes over the trainers, filled row-major. By default, all lie on ``"dp"``.
@@ -46,6 +48,10 @@ class Plan:
         geo_steps: In geo mode, the number of local steps between pushes.
         ps_balance: How ``"ps"`` deals out blocks: ``"bytes"``, ``"round_robin"`` or ``"hash"``.
         ps_min_block: The fewest elements that ``"ps"`` cuts into a block.
+        param_dtype: The dtype of compute and of gathers, as a name or a ``torch.dtype``. Stored
+            weights and optimizer state keep theirs. By default nothing is cast.
+        reduce_dtype: The dtype of gradients as they travel. By default it is ``param_dtype``.
+        recompute: Submodule names or globs. Backward computes their activations again.
 
     Raises:
         PlanError: If the plan could fit no model. The rest is checked when it is applied.
@@ -60,6 +66,9 @@ class Plan:
     geo_steps: int
     ps_balance: str
     ps_min_block: int
+    param_dtype: str | None = None
+    reduce_dtype: str | None = None
+    recompute: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -72,6 +81,10 @@ class Plan:
         geo_steps: int = 8,
         ps_balance: str = "bytes",
         ps_min_block: int = 8192,
+        *,
+        param_dtype: Any = None,
+        reduce_dtype: Any = None,
+        recompute: str | Sequence[str] | None = None,
     ) -> None:
         own = vars(self)
         own["mesh"] = None if mesh is None else _Entries(syntax.read_mesh(mesh))
@@ -96,6 +109,11 @@ class Plan:
                     'This bounds async mode only. Set ps_mode="async", or leave it out.'
                 )
             own["ps_staleness"] = bound
+        for name, dtype in ("param_dtype", param_dtype), ("reduce_dtype", reduce_dtype):
+            with syntax.blame(name):
+                own[name] = syntax.read_dtype(dtype)
+        with syntax.blame("recompute"):
+            own["recompute"] = syntax.read_names(recompute)
 
     @property
     def axes(self) -> tuple[str, ...]:

@@ -52,7 +52,7 @@ def resolve(
     edges = _match_activations(plan, modules)
     activations = {edge: layout_of(tuple(plan.place[key])) for edge, key in edges.items()}
     in_order = {param.name: pins[param.name] for param in params if param.name in pins}
-    return Resolved(plan, mesh, in_order, activations, run, keys | edges)
+    return Resolved(plan, mesh, in_order, activations, run, keys | edges, recomputed(plan, modules))
 
 
 def mesh_of(plan: Plan, trainers: int) -> Mesh:
@@ -66,6 +66,17 @@ def mesh_of(plan: Plan, trainers: int) -> Mesh:
             "mesh",
         )
     return mesh
+
+
+def recomputed(plan: Plan, modules: Sequence[str]) -> tuple[str, ...]:
+    """The outermost modules that ``plan.recompute`` matches, in the model's order."""
+    names = dict.fromkeys(name for name in modules if name) if plan.recompute else {}
+    matched: set[str] = set()
+    for key in plan.recompute:
+        if not (found := matching(key, names)):
+            raise PlanError(_unknown(key, names, "submodule"), "recompute", key)
+        matched.update(found)
+    return tuple(name for name in names if name in matched and _enclosing(name, matched) is None)
 
 
 def layout_of(spec: Spec) -> Layout:

@@ -16,6 +16,11 @@ Pin = str | Spec
 
 KEYWORDS = ("replicate", "ps")
 EDGES = ("input", "output")
+DTYPES = {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
+"""What parameters and gradients may be cast to, with the bytes in an element."""
+
+_DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
+_DTYPE_ALIASES |= {"half": "float16", "float": "float32", "double": "float64"}
 
 
 @contextmanager
@@ -54,6 +59,27 @@ def choice(value: Any, choices: Sequence[str]) -> str:
     if word is None or word not in choices:
         raise PlanError(f"{brief(value)} must be one of {', '.join(map(literal, choices))}.")
     return word
+
+
+def read_dtype(value: Any) -> str | None:
+    """A dtype's name, from a name or a ``torch.dtype``."""
+    if _is_none(value):
+        return None
+    name = str(value).strip().lower().removeprefix("torch.")
+    name = _DTYPE_ALIASES.get(name, name)
+    if name not in DTYPES:
+        raise PlanError(f"{brief(value)} must be one of {', '.join(map(literal, DTYPES))}.")
+    return name
+
+
+def read_names(value: Any) -> tuple[str, ...]:
+    """One name or glob, or several."""
+    names = () if value is None else [value] if isinstance(value, str) else value
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise PlanError(f'{brief(value)} must be a list of module names, such as ["layers.*"].')
+    if not all(name.strip() for name in names):
+        raise PlanError('A name is empty. Name the model\'s blocks, such as "layers.*".')
+    return tuple(dict.fromkeys(name.strip() for name in names))
 
 
 def read_mesh(value: Any) -> dict[str, int]:

@@ -30,6 +30,8 @@ PINS = [
 @given(st.dictionaries(st.text(max_size=12).filter(lambda s: ":" not in s), st.sampled_from(PINS)))
 def test_every_form_of_a_plan_reads_back(place):
     plan = Plan(MESH, place=place, run={"tower": "ps0"}, ps_mode="geo", geo_steps=3)
+    if len(place) % 2:
+        plan = plan.replace(param_dtype="bf16", recompute=[name + "*" for name in place])
     assert Plan.from_json(plan.to_json()) == plan
     assert eval(plan.to_code(), {"nbdist": nbdist}) == plan
     assert pickle.loads(pickle.dumps(plan)) == plan == copy.deepcopy(plan)
@@ -95,6 +97,11 @@ def test_device_strings(text, device):
         ({"ps_mode": "lazy"}, '"sync", "async", "geo"'),
         ({"ps_staleness": 2}, "async mode only"),
         ({"ps_mode": "geo", "geo_steps": 0}, "geo_steps: 0 must be"),
+        ({"param_dtype": "int8"}, 'param_dtype: "int8" must be one of "bfloat16", "float16"'),
+        ({"reduce_dtype": 16}, "reduce_dtype: 16 must be one of"),
+        ({"recompute": True}, "list of module names"),
+        ({"recompute": {"layers.*": True}}, "list of module names"),
+        ({"recompute": [""]}, "A name is empty"),
     ],
 )
 def test_mistakes_name_their_cause(arguments, message):

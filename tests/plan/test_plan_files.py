@@ -42,6 +42,32 @@ def test_version_1_is_read_and_written():
     assert PLAN.to_json() == TEXT
 
 
+FIXTURE_2 = FIXTURE.with_name("plan_format_2.json")
+PLAN_2 = Plan(
+    mesh={"dp": 4},
+    place={"*.weight": ("dp", None)},
+    param_dtype="bfloat16",
+    reduce_dtype="float32",
+    recompute=["blocks.*", "head"],
+)
+
+
+def test_version_2_is_read_and_written():
+    assert Plan.load(FIXTURE_2) == PLAN_2
+    assert PLAN_2.to_json() == FIXTURE_2.read_text()
+
+
+@pytest.mark.parametrize(
+    "option", [{"param_dtype": "half"}, {"reduce_dtype": "torch.BF16 "}, {"recompute": " tower"}]
+)
+def test_any_new_option_makes_version_2_and_may_be_typed_into_version_1(option):
+    plan = PLAN.replace(**option)
+    assert plan != PLAN
+    assert json.loads(plan.to_json())["version"] == 2
+    assert Plan.from_json(plan.to_json()) == plan
+    assert Plan.from_json(json.dumps(json.loads(TEXT) | option)) == plan
+
+
 SAVED = {
     "bom": TEXT.encode("utf-8-sig"),
     "crlf": respelled(("\n", "\r\n")),
@@ -80,7 +106,7 @@ MISTAKES = {
     'no "plaec". Did you mean "place"': respelled(('"place"', '"plaec"')),
     '"data" is given twice': respelled(('"data": "dp"', '"data": "dp", "Data": "tp"')),
     r'place\["norm.\*"\].*Did you mean "replicate"': respelled(("replicate", "replicat")),
-    "version 2.*Upgrade": respelled(('"version": 1', '"version": 2')),
+    "version 3.*Upgrade": respelled(('"version": 1', '"version": 3')),
     "is a JSON object": b"[1, 2]",
     "is empty": b" \n",
     "nested over": b"[" * 1_000_000,

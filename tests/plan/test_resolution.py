@@ -111,3 +111,11 @@ def test_refusals_name_their_cause(arguments, message):
     with pytest.raises(PlanError, match=message) as refusal:
         specs(**arguments)
     assert refusal.value.field in arguments
+
+
+def test_recompute_takes_the_outermost_matches_and_refuses_a_name_that_has_none():
+    plan = Plan(recompute=["head", "blocks.*"])
+    assert resolve(plan, PARAMS, MODULES, WORKERS).recompute == ("blocks.0", "head")
+    with pytest.raises(PlanError, match=r'"block" is not a sub.*Did you mean "blocks"') as no:
+        specs(recompute="block")
+    assert (no.value.field, no.value.key) == ("recompute", "block")
