@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from nbdist import comm
 from nbdist.ps.tables import state as table_state
@@ -30,11 +30,7 @@ class Outline:
 
     @classmethod
     def of(cls, job: JobState) -> Outline:
-        token = table_state.omitted.set(True)
-        try:
-            rest = job.model.state_dict(keep_vars=True)
-        finally:
-            table_state.omitted.reset(token)
+        rest = state_without_tables(job.model)
         slots = {id(slot.param): slot for slot in job.slots}
         names: dict[Slot, list[str]] = {slot: [] for slot in job.slots}
         for key, value in list(rest.items()):
@@ -44,6 +40,15 @@ class Outline:
             elif isinstance(value, Tensor):
                 rest[key] = value.detach()
         return cls({slot: keys or [slot.name] for slot, keys in names.items()}, rest)
+
+
+def state_without_tables(model: nn.Module) -> dict[str, Any]:
+    """The model's ``state_dict`` with the parameters themselves, so that none is read."""
+    token = table_state.omitted.set(True)
+    try:
+        return model.state_dict(keep_vars=True)
+    finally:
+        table_state.omitted.reset(token)
 
 
 def table_entry(anchor: str, column: str) -> tuple[str, str]:

@@ -26,7 +26,7 @@ from nbdist.sharding.agreement import attempt
 from nbdist.sharding.mesh_store import MeshStore
 from nbdist.sharding.reshard import is_elementwise
 from nbdist.sharding.state import JobState
-from nbdist.sharding.tiles import Tile
+from nbdist.sharding.tiles import Tile, whole_tile
 
 _TABLE_CHUNK_BYTES = 16 << 20
 
@@ -126,7 +126,7 @@ def _write_mesh(job: JobState, outline: Outline, writer: Writer, alone: bool) ->
         if 0 in slot.info.shape:
             if store.rank == 0:
                 value = shard.value.new_empty(slot.info.shape)
-                everything = tuple(((0, size),) for size in slot.info.shape)
+                everything = whole_tile(slot.info.shape)
                 _write_part(writer, slot.name, key, everything, value, shard.state)
         elif tile is not None and shard.value.numel() and store.rank == chosen:
             _write_part(writer, slot.name, key, tile, shard.value, shard.state)

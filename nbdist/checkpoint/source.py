@@ -19,7 +19,7 @@ from nbdist.ps.tables.spec import Chunk, TableProgress
 from nbdist.sharding.mesh_store import MeshStore
 from nbdist.sharding.state import JobState
 from nbdist.sharding.store import Content, ContentSpec, Slot, Source, specs_of
-from nbdist.sharding.tiles import Tile, shape_of
+from nbdist.sharding.tiles import Tile, shape_of, whole_tile
 
 
 class CheckpointSource(Source):
@@ -45,7 +45,7 @@ class CheckpointSource(Source):
         current = slot.store.export(slot, spec) if self._weights_only else None
         if comm.world().rank != 0:
             return None
-        everything = tuple(((0, size),) for size in slot.info.shape)
+        everything = whole_tile(slot.info.shape)
         value = self._tile(self._key(slot), everything, slot.param.dtype, "cpu")
         if current is not None:
             return Content(value, None, current.state)

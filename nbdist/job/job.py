@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 class Job:
     """What `nbdist.distribute` returns. Training itself needs none of its methods.
 
-    Call `apply`, `gathered`, `save`, `load` and `close` on every trainer.
+    Call `apply`, `gathered`, `save`, `save_pretrained`, `load` and `close` on every trainer.
     """
 
     def __init__(
@@ -198,6 +198,15 @@ class Job:
     def load(self, folder: Any, extra: Any = None, *, weights_only: bool = False) -> Any:
         """Load a checkpoint that was saved under any plan. A failure leaves the job as it was."""
         return self.checkpointer.load(folder, extra, weights_only=weights_only)
+
+    def save_pretrained(self, folder: Any) -> None:
+        """Write the weights as transformers does; for a peft model, the adapter alone."""
+        from nbdist.checkpoint.pretrained import saving
+
+        self.state.check_open()
+        self.refresh()
+        self.mover.quiesce()
+        saving.save(self.state, folder)
 
     def autosave(self, folder: Any, every: int, extra: Any = None, *, resume: bool = True) -> Any:
         """Save every so many steps, after resuming from ``folder`` if it holds a checkpoint."""

@@ -50,6 +50,7 @@ class MeshStore(Store):
         self._unscheduled_bytes = 0
         self._gather = Service(state.uid, self._serve_gather, Priority.BUCKET)
         self._reduce = Service(state.uid, self._serve_reduce, Priority.BUCKET)
+        self._gather_value = Service(state.uid, self._serve_value, Priority.VALUE)
         self._gather_state = Service(state.uid, self._serve_state, Priority.VALUE)
         self._gather_grad = Service(state.uid, self._serve_grad, Priority.RESULT)
         self._norms = Service(state.uid, self._serve_norms, Priority.RESULT)
@@ -143,6 +144,9 @@ class MeshStore(Store):
         if slot not in self.shards:
             return slot.param.detach()
         return self._unshard(self.buckets.for_whole(slot.name), slot)
+
+    def read_once(self, slot: Slot) -> Tensor:
+        return self._gather_value.request(slot.index, self.rank, what=f"gathering {slot.name}")
 
     def reread(self, slot: Slot) -> None:
         """The schedule lists every use, so that it does not depend on what code holds on to."""
@@ -340,6 +344,13 @@ class MeshStore(Store):
     def _serve_reduce(self, request: Request) -> None:
         """At this priority the coordinator has launched the reductions that are ready."""
         self._unscheduled_bytes = 0
+
+    @torch.no_grad()
+    def _serve_value(self, request: Request) -> Tensor:
+        slot, reader = self._state.slots[request.args[0]], request.args[1]
+        shard = self.shard(slot)
+        to_reader = Resharder(slot.name, shard.tiles, self._whole_on([reader], slot), "other")
+        return to_reader.copy(shard.value, "parameter")
 
     @torch.no_grad()
     def _serve_state(self, request: Request) -> dict[str, Any]:

@@ -75,6 +75,10 @@ class Source(ABC):
         """Part of the parameter, if each trainer can read its own."""
         return None
 
+    def block_reader(self, slot: Slot, tile: Tile) -> Callable[[torch.device], Tensor] | None:
+        """What a server calls to read a block's value itself, if it can. It is pickled."""
+        return None
+
     def saved_table(self, slot: Slot) -> Any:
         """What to copy a table's rows from, if not from the module's own table."""
         return None
@@ -172,6 +176,10 @@ class Store(Source):
         The job keeps the result until the next step. If the user's code changes it in place, the
         job notices and calls `write`, so such a change must not reach anyone else before that.
         """
+
+    def read_once(self, slot: Slot) -> Tensor:
+        """A copy of the whole value, for saving. It alone travels, and nothing keeps it."""
+        return self.read(slot).detach().clone()
 
     def reread(self, slot: Slot) -> None:
         """The job has answered a read with the copy that it keeps."""

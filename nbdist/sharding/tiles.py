@@ -16,8 +16,12 @@ def tiles_of(layout: Layout, shape: Sequence[int], mesh: Mesh) -> Tiles:
     return [layout.ranges(shape, mesh, rank) for rank in range(mesh.size)]
 
 
+def whole_tile(shape: Sequence[int]) -> Tile:
+    return tuple(((0, size),) for size in shape)
+
+
 def whole_on(ranks: Sequence[int], shape: Sequence[int], trainers: int) -> Tiles:
-    whole = tuple(((0, size),) for size in shape)
+    whole = whole_tile(shape)
     return [whole if rank in ranks else None for rank in range(trainers)]
 
 

@@ -36,10 +36,14 @@ class BlockServer:
         sync: bool,
         recipe: Recipe | None,
         options: unit.Options | None,
-        content: tuple[Tensor, Tensor | None, dict[str, Any]],
+        content: tuple[Tensor | Callable[[Any], Tensor], Tensor | None, dict[str, Any]],
     ) -> None:
-        """``where`` is the parameter's name, the block's first row, and its device."""
+        """``where`` is the parameter's name, the block's first row, and its device.
+
+        In place of its value, ``content`` may have a function that reads it from a file.
+        """
         here, (name, start, device), (value, grad, state) = comm.world(), where, content
+        value = value(here.local_device(device)) if callable(value) else value
         value = value.to(here.local_device(device))
         grad = None if grad is None else grad.to(value.device)
         block = HostedBlock(name, start, value, len(here.trainers), sync, recipe, options, grad)

@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,6 +20,7 @@ from nbdist.sharding import coordinator
 from nbdist.sharding.agreement import attempt
 from nbdist.sharding.reshard import spec_of
 from nbdist.sharding.store import Content, ContentSpec, Move, Slot
+from nbdist.sharding.tiles import whole_tile
 from nbdist.traffic import Label
 
 
@@ -30,12 +32,12 @@ def create_blocks(
     """*Together.* Have trainer0 make the blocks, one parameter at a time, or refuse on all."""
     failure = None
     for move, served in moves:
-        content = move.content()  # collective, so trainer0 takes part even after a failure
+        contents = _contents(move, served)  # collective, so also after a failure
         if move.spec.grad is not None:
             served.expect_grad()
         try:
-            if content is not None and failure is None:
-                _create(served, content, recipe, options.get(move.slot))
+            if contents and failure is None:
+                _create(served, contents, recipe, options.get(move.slot))
         except (ps.RemoteError, pickle.PicklingError, TypeError) as error:
             failure = f"{move.slot.name} could not be placed with its optimizer. {error}"
 
@@ -46,11 +48,23 @@ def create_blocks(
     attempt("placing parameters on servers", report, PlanError)
 
 
+def _contents(move: Move, served: ServedTensor) -> list[Any]:
+    """*Together.* On trainer0, each block's value, gradient and optimizer state."""
+    whole = whole_tile(served.shape)
+    tiles = [(((b.start, b.stop),), *whole[1:]) if whole else () for b in served.blocks]
+    readers = [move.source.block_reader(move.slot, tile) for tile in tiles]
+    if all(readers):
+        return [(reader, None, {}) for reader in readers if comm.world().rank == 0]
+    if (content := move.content()) is None:
+        return []
+    return [x for _, x in served.cut((content.value.detach(), content.grad, dict(content.state)))]
+
+
 def _create(
-    served: ServedTensor, content: Content, recipe: Recipe | None, options: unit.Options | None
+    served: ServedTensor, contents: list[Any], recipe: Recipe | None, options: unit.Options | None
 ) -> None:
     replies = []
-    for part, pieces in served.cut((content.value.detach(), content.grad, dict(content.state))):
+    for part, pieces in zip(served.parts, contents, strict=True):
         where = part.name, part.block.start, part.block.device.device
         sync = served.mode == "sync"
         replies.append(

@@ -138,6 +138,12 @@ class ServedStore(Store):
             self._servers.prefetch(served)
         return self._holder(slot).read(self.job.phase or "forward")
 
+    def read_once(self, slot: Slot) -> Tensor:
+        if slot in self._copies:
+            return super().read_once(slot)
+        value = self.served[slot].fetch(HostedBlock.pull, kind="parameter", phase="other")
+        return value.to(slot.param.device, copy=True)
+
     def write(self, slot: Slot, value: Tensor) -> None:
         self._holder(slot).write(value, self._stamp(slot, "value"))
 

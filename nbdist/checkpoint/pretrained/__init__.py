@@ -1,0 +1,1 @@
+"""Weights in safetensors files, as transformers and peft read and write them."""
