@@ -14,6 +14,7 @@ unintercepted = torch._C.DisableTorchFunctionSubclass
 """Inside, tensor subclasses' ``__torch_function__`` is not called."""
 
 leaves = _pytree.tree_leaves
+map_tensors = _pytree.tree_map_only
 foreach_add_ = torch._foreach_add_
 foreach_copy_ = torch._foreach_copy_
 foreach_max = torch._foreach_max
@@ -101,6 +102,24 @@ def plain_call(module: nn.Module) -> Callable[..., Any]:
 
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
+
+
+def own_modules(module: nn.Module) -> dict[str, nn.Module | None]:
+    """Unlike ``named_children``, this has a child under each of its names."""
+    return module._modules
+
+
+def leave_meta(param: Tensor, data: Tensor) -> None:
+    """``param.data = data``, which PyTorch refuses for a meta tensor.
+
+    `torch.utils.swap_tensors` refuses one with weak references, as recurrent layers keep.
+    """
+    hooks, later_hooks = param._backward_hooks, param._post_accumulate_grad_hooks
+    torch._C._swap_tensor_impl(param, nn.Parameter(data, param.requires_grad))
+    if hooks is not None:
+        param._backward_hooks = hooks
+    if later_hooks is not None:
+        param._post_accumulate_grad_hooks = later_hooks
 
 
 def step_hooks(optimizer: Any) -> tuple[list[Any], list[Any]]:

@@ -42,7 +42,7 @@ def distribute(
     if traced is not None:
         traced = completing.choose_example(traced)
         first = completing.complete(found, plan, traced)
-    materialise.check(model)
+    first_values = materialise.prepare(model)
     checks.check(found, optimizer, first)
     ended = _make_room(name, found, optimizer)
 
@@ -52,8 +52,8 @@ def distribute(
         _collect_later(job)
     try:
         job.state.set_step(0)
-        if materialise.is_meta(model):
-            materialise.materialise(job.state, job.mover, first)
+        if first_values is not None:
+            materialise.materialise(job.state, job.mover, first, first_values)
         job.backward.install()
         job.buffers.broadcast("move")
         job.buffers.apply()

@@ -95,6 +95,18 @@ def test_modules_show_their_buffers_and_initialisers():
     assert autograd.leaves({"a": (1, [2])}) == [1, 2]
 
 
+def test_a_parameter_leaves_meta_with_its_identity_and_hooks():
+    layer, seen = nn.LSTM(1, 1, device="meta"), []
+    param = layer.bias_hh_l0
+    param.register_hook(seen.append)
+    param.register_post_accumulate_grad_hook(seen.append)
+    autograd.leave_meta(param, torch.ones(4))
+    param.sum().backward()
+    assert len(seen) == 2 and seen[1] is layer.bias_hh_l0 and param.grad.is_cpu
+    assert list(autograd.own_modules(nn.Sequential(layer, layer))) == ["0", "1"]
+    assert autograd.map_tensors(torch.Tensor, len, {"a": (1, [param])}) == {"a": (1, [4])}
+
+
 def test_a_function_is_applied_without_its_wrapper():
     class Double(torch.autograd.Function):
         forward = backward = staticmethod(lambda ctx, x: 2 * x)
