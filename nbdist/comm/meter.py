@@ -61,6 +61,8 @@ class _Meter:
     def clear(self) -> None:
         self.entries: deque[Entry] = deque()
         self.marks: deque[Mark] = deque(maxlen=_MARKS)
+        self.earlier_marks: deque[Mark] = deque(maxlen=_MARKS)
+        self.earlier = History()  # before `begin_run`
         self.templates: dict[Any, np.ndarray] = {}
         self.words, self.history, self.session = Words(), History(), uuid.uuid4().hex
 
@@ -116,16 +118,34 @@ def mark(text: str) -> None:
         own.marks.append(Mark(own.step, text))
 
 
-def report(cursors: dict[str, tuple[str, int]] | None = None) -> Report:
-    """Everything recorded here; or only what is new, given the `Report.cursor` of each worker."""
+def begin_run() -> None:
+    """A job starts. Its steps count from 0 again, so its rows are kept apart from earlier ones."""
+    own = state(_Meter)
+    if own.paused:
+        return
+    with shield(), own.lock:
+        _flush()
+        own.earlier.add(own.history.rows())
+        own.earlier_marks += own.marks
+        own.marks.clear()
+        own.history, own.session = History(), uuid.uuid4().hex
+
+
+def report(cursors: dict[str, tuple[str, int]] | None = None, latest_run: bool = False) -> Report:
+    """Everything recorded here; or only what is new, given the `Report.cursor` of each worker.
+
+    ``latest_run`` leaves out all that came before the latest `begin_run`.
+    """
     own = state(_Meter)
     name = world().name
     session, count = (cursors or {}).get(name, ("", 0))
     with own.lock:
         _flush()
         news = own.history.since(count) if session == own.session else None
-        table = Table(tuple(own.words), own.history.rows() if news is None else news)
-        cursor, marks = (own.session, own.history.count), tuple(own.marks)
+        runs = [own.history] if latest_run else [own.earlier, own.history]
+        rows = concatenate([run.rows() for run in runs]) if news is None else news
+        table, cursor = Table(tuple(own.words), rows), (own.session, own.history.count)
+        marks = tuple(own.marks) if latest_run else (*own.earlier_marks, *own.marks)
     device = world().devices[name]
     return Report(name, device, table, marks, memory.measure(), cursor, whole=news is None)
 

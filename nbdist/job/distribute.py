@@ -51,6 +51,7 @@ def distribute(
     if ended > _WORTH_COLLECTING:
         _collect_later(job)
     try:
+        comm.meter.begin_run()
         job.state.set_step(0)
         if first_values is not None:
             materialise.materialise(job.state, job.mover, first, first_values)
