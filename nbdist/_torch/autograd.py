@@ -81,25 +81,6 @@ def can_hook_saved_tensors() -> bool:
     )
 
 
-def wrapped_call(module: nn.Module) -> Callable[..., Any] | None:
-    return module._compiled_call_impl
-
-
-def wrap_call(module: nn.Module, call: Callable[..., Any] | None) -> Callable[..., Any] | None:
-    """Make ``module(...)`` run ``call``, and return what it replaces.
-
-    Unlike a patched ``forward``, this is left out of copies and pickles.
-    """
-    previous = module._compiled_call_impl
-    module._compiled_call_impl = call
-    return previous
-
-
-def plain_call(module: nn.Module) -> Callable[..., Any]:
-    """``module(...)``, hooks included, without what `wrap_call` installed."""
-    return module._call_impl
-
-
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
-from nbdist._torch import HOOK_TABLES
+from nbdist._torch import HOOK_TABLES, calls
 
 __all__ = ["tree_leaves", "tree_map"]
 
@@ -149,6 +149,7 @@ def keep_hooks(module: nn.Module, wanted: Callable[[Any], bool]) -> None:
     for table in ("_state_dict_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks"):
         state[table] = type(state[table])()
     state.pop("_compiled_call_impl", None)
+    calls.unwrap(module)
 
 
 def running_modules(frames: Iterable[FrameType]) -> Iterator[nn.Module]:

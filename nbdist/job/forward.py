@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from nbdist import spmd
-from nbdist._torch import autograd
+from nbdist._torch import autograd, calls
 from nbdist.job import graphs
 from nbdist.job.model_axes import ModelAxes
 from nbdist.runtime import boundary
@@ -31,7 +31,7 @@ class Forward:
     ) -> None:
         self.state, self._mesh_store, self._unsharded = state, mesh_store, unsharded
         self._model_axes, self._prepare, self.detach = model_axes, prepare, detach
-        self._inner = autograd.wrap_call(state.model, self)
+        self.remove = calls.wrap(state.model, self)
         self._since_step = 0
         self.example = example
         """The outline of a batch, for completing plans: the first that trains, else the first."""
@@ -40,18 +40,17 @@ class Forward:
     @staticmethod
     def of(model: torch.nn.Module) -> "Forward | None":
         """That of the job, open or ended, that runs this model."""
-        call = autograd.wrapped_call(model)
-        return call if isinstance(call, Forward) else None
+        return next((one for one in calls.wrappers(model) if isinstance(one, Forward)), None)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         state = self.state
         state.check_open()
         if state.depth:
-            return self._eager(*args, **kwargs)
+            return inner(*args, **kwargs)
         recomputing = autograd.in_backward()  # as checkpointing does
         if not recomputing:
             self._start(args, kwargs)
-        call = self._model_axes.start_forward() or self._eager
+        call = self._model_axes.start_forward() or inner
         state.depth += 1
         try:
             with saved.regathering(state, self._mesh_store, self._unsharded):
@@ -77,12 +76,6 @@ class Forward:
         self.state.depth = self._since_step = 0
         graphs.forget(self.state.uid)
         self._model_axes.stop()
-
-    def remove(self) -> None:
-        autograd.wrap_call(self.state.model, self._inner)
-
-    def _eager(self, *args: Any, **kwargs: Any) -> Any:
-        return (self._inner or autograd.plain_call(self.state.model))(*args, **kwargs)
 
     def _leave_pass(self) -> None:
         """A pass goes on while some forward waits for its backward."""

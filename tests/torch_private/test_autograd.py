@@ -1,7 +1,5 @@
 """Each test fails if PyTorch changes a private API that jobs rely on."""
 
-import copy
-
 import torch
 from torch import nn
 
@@ -39,17 +37,6 @@ def test_saved_tensor_hooks_are_seen():
         assert not autograd.can_hook_saved_tensors()
     with torch.autograd.graph.disable_saved_tensors_hooks("no"):
         assert not autograd.can_hook_saved_tensors()
-
-
-def test_a_wrapped_call_is_not_copied():
-    module, x = nn.Identity(), torch.ones(1)
-    module.register_forward_hook(lambda module, args, output: output * 2)
-
-    def call(x):
-        return autograd.plain_call(module)(x) + 1
-
-    assert autograd.wrap_call(module, call) is None and autograd.wrapped_call(module) is call
-    assert (module(x), copy.deepcopy(module)(x)) == (3, 2)
 
 
 def test_step_hooks_can_be_lifted():
