@@ -140,3 +140,12 @@ def test_registered_memory_is_pinned():
     x.copy_(finished(4), non_blocking=True)
     torch.cuda.check_error(runtime.cudaHostUnregister(x.data_ptr()))
     assert not x.is_pinned() and x.sum() == 4
+
+
+def test_an_event_is_timed_when_its_stream_reaches_it():
+    before, after = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    before.record()
+    torch.cuda._sleep(300_000_000)
+    after.record()
+    after.synchronize()
+    assert before.elapsed_time(after) >= 300

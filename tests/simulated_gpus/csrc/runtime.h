@@ -17,7 +17,7 @@ struct GpuGuard final : c10::impl::DeviceGuardImplInterface {
 
   struct Event {
     Clock clock;
-    Time::time_point recorded;
+    std::shared_ptr<Time::time_point> reached;  // only with timing
   };
 
   static Event read(void* event) {
@@ -53,10 +53,12 @@ struct GpuGuard final : c10::impl::DeviceGuardImplInterface {
     return before;
   }
 
-  void record(void** event, const Stream& stream, DeviceIndex, c10::EventFlag) const override {
+  void record(void** event, const Stream& stream, DeviceIndex, c10::EventFlag flag) const override {
     Lock lock;
     if (!*event) *event = new Event;
-    *static_cast<Event*>(*event) = {timeline.record(stream), Time::now()};
+    Clock point = timeline.record(stream);
+    bool timed = flag == c10::EventFlag::BACKEND_DEFAULT;
+    *static_cast<Event*>(*event) = {point, timed ? timeline.stamp(point) : nullptr};
   }
 
   void destroyEvent(void* event, DeviceIndex) const noexcept override {
@@ -68,7 +70,13 @@ struct GpuGuard final : c10::impl::DeviceGuardImplInterface {
   }
 
   double elapsedTime(void* start, void* end, DeviceIndex) const override {
-    return (read(end).recorded - read(start).recorded) / 1.0ms;
+    Lock lock;
+    Event first = read(start), last = read(end);
+    TORCH_CHECK(first.reached && last.reached, "Both events must be recorded, with timing.");
+    TORCH_CHECK(
+        timeline.finished(first.clock) && timeline.finished(last.clock),
+        "Both events must be completed before calculating elapsed time.");
+    return (*last.reached - *first.reached) / 1.0ms;
   }
 
   bool queryEvent(void* event) const override { return timeline.query(read(event).clock); }

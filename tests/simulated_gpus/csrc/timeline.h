@@ -12,6 +12,7 @@
 #include <functional>
 #include <iostream>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <thread>
 
@@ -124,6 +125,14 @@ class Timeline {
 
   bool idle(c10::Stream stream) { return queues_.empty() || finished(clocks_[key_of(stream)]); }
 
+  // When `point` is reached, as an event with timing notes it. It is set once `point` has finished.
+  std::shared_ptr<Time::time_point> stamp(const Clock& point) {
+    Lock lock;
+    auto time = std::make_shared<Time::time_point>(Time::now());
+    if (!finished(point)) stamps_.emplace_back(point, time);
+    return time;
+  }
+
   size_t queue_length(c10::Stream stream) {
     auto found = queues_.find(key_of(stream));
     return found == queues_.end() ? 0 : found->second.size();
@@ -224,6 +233,11 @@ class Timeline {
       }
       queue.pop_front();
       if (queue.empty()) queues_.erase(StreamKey(stream));
+      auto now = Time::now();
+      std::erase_if(stamps_, [&](auto& one) {
+        *one.second = now;
+        return finished(one.first);
+      });
       return true;
     }
     return false;
@@ -244,6 +258,7 @@ class Timeline {
   std::map<StreamKey, std::deque<Task>> queues_;  // none is empty
   Clock host_;                                    // what a sync or a query has shown to be finished
   std::vector<Completion> completions_;
+  std::vector<std::pair<Clock, std::shared_ptr<Time::time_point>>> stamps_;
   std::string fault_;
   std::condition_variable_any enqueued_, progressed_;
   std::once_flag started_;

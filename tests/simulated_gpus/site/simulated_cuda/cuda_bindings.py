@@ -34,7 +34,20 @@ class StreamBase(torch._C.Stream):
 
 class EventBase(torch._C.Event):
     def __new__(cls, enable_timing=False, blocking=False, interprocess=False, external=False):
-        return super().__new__(cls, "cuda", enable_timing=enable_timing, blocking=blocking)
+        self = super().__new__(cls, "cuda", blocking=blocking)
+        # torch.Event's elapsed_time refuses instances of its subclasses.
+        self.timer = torch._C.Event("cuda", enable_timing=True) if enable_timing else None
+        return self
+
+    def record(self, stream):
+        super().record(stream)
+        if self.timer is not None:
+            self.timer.record(stream)
+
+    def elapsed_time(self, other):
+        if self.timer is None or other.timer is None:
+            raise ValueError("Both events must be created with enable_timing=True.")
+        return self.timer.elapsed_time(other.timer)
 
     @property
     def cuda_event(self):
