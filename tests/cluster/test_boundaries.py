@@ -145,8 +145,15 @@ optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
 job, stop, weight = None, False, model[0].weight
 stepped = threading.Event()
 
+def stopped():
+    """Threads hear of `stop` at different steps, and a job's trainers must take the same number."""
+    votes = torch.tensor(int(stop))
+    if job is not None:
+        dist.all_reduce(votes)
+    return votes > 0
+
 def train():
-    while not stop:
+    while not stopped():
         model(torch.ones(8)).sum().backward()
         optimizer.step()
         optimizer.zero_grad()
