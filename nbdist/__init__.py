@@ -11,6 +11,7 @@ __version__ = "0.1.0"
 _PUBLIC = {
     "plan": ("Plan", "PlanError"),
     "traffic": ("Traffic",),
+    "traffic.profile": ("Profile",),
     "job": ("Job", "distribute"),
     "ps.tables": ("DynamicEmbedding", "DynamicEmbeddingBag", "TableFullError", "hash_strings"),
     "job.script": ("init",),

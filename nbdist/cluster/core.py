@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
-from nbdist.cluster import devices, pulling
+from nbdist.cluster import devices, profiling, pulling
+from nbdist.cluster.background import BackgroundCells
 from nbdist.cluster.errors import BusyError, ClusterError, WorkerError
 from nbdist.cluster.execution import Execution, Requests, report
 from nbdist.cluster.export import Export, Journal, export
@@ -27,7 +28,7 @@ from nbdist.cluster.shipping import Holdings, Shipper
 from nbdist.cluster.status import Status, collect
 from nbdist.plan import PlanError
 from nbdist.rpc.serializer import Packer
-from nbdist.runtime import environment
+from nbdist.runtime import environment, step_timer
 from nbdist.worker import introspection, requests
 from nbdist.worker.names import holdings
 from nbdist.worker.streams import read_log
@@ -35,6 +36,7 @@ from nbdist.worker.tasks import Tasks
 
 if TYPE_CHECKING:
     from nbdist.cluster.check import CheckReport
+    from nbdist.traffic.profile import Profile
 
 
 class Cluster(JobRequests):
@@ -89,7 +91,7 @@ class Cluster(JobRequests):
         self._shipper = Shipper(self._namespace, self._holdings)
         self._started = self._closing = False
         self._start_error: WorkerError | None = None
-        self._background: list[Run] = []
+        self.background = BackgroundCells(self._hub)
         self._failed_last: str | None = None
         self.journal = Journal(self._namespace, self._shipper.version)
         atexit.register(self.shutdown)
@@ -152,6 +154,11 @@ class Cluster(JobRequests):
         """The cells that are running or queued."""
         return list(self._schedule.runs)
 
+    @property
+    def unseen_failures(self) -> list[Run]:
+        """The background cells that failed, until `wait` raises that or another cell is run."""
+        return self.background.unseen_failures
+
     def wait_until_ready(self) -> None:
         """Wait for the workers to start. If one fails to, shut down and raise the cause."""
         hub = self._hub
@@ -180,6 +187,9 @@ class Cluster(JobRequests):
         if not queue:
             self._schedule.check_free(workers)
         number, shell = next(self._numbers), ipython()
+        if shell:
+            self.background.tell_failures()
+        self.background.supersede()
         name = f"In[{cell_number(shell)}]" if shell else f"cell {number}"
         shipments, needed = self._shipper.prepare(workers, reads_of_cell(code))
         source, settle = f"{name}, run {number}" if shell else name, self._has_trainers(workers)
@@ -189,8 +199,7 @@ class Cluster(JobRequests):
         self._launch(run, calls, queue, self.journal.cell(name, code, needed, run).succeed)
         if not background:
             return run.wait()
-        untold = [r for r in self._background if not r.done or (r.error and not r.reported)]
-        self._background = [*untold, run]
+        self.background.add(run)
         if any(shipment.values for shipment in shipments.values()):
             # Tensors go out uncopied, so they must have left before the caller can change them.
             self._hub.wait(lambda: run.replies or run.done, 1)
@@ -224,6 +233,18 @@ class Cluster(JobRequests):
             return Checker(start, self.devices, self.hosts, lambda: self.dead, timeout).run()
         finally:
             self._failed_last = failed_last  # %dist_debug is for the user's own failure
+
+    def profile(self, steps: int = 5, timeout: float | None = 60) -> "Profile":
+        """Each trainer's mean time a step in data, forward, backward, update and waiting.
+
+        While a cell runs, this waits for its next ``steps`` steps, or as many as end within
+        ``timeout`` seconds. Otherwise it gives the last steps of the latest cell that trained.
+        """
+        return profiling.measure(self._step_times, self._busy, steps, timeout)
+
+    def recent_profile(self, steps: int = 20) -> "Profile | None":
+        """`profile` of the steps that have just ended, at once. None if there has been no step."""
+        return profiling.recent(self._step_times, self._busy, steps)
 
     def push(
         self, values: Mapping[str, Any] | None = None, /, on: Selector = None, **named: Any
@@ -314,7 +335,7 @@ class Cluster(JobRequests):
         def left() -> float | None:
             return None if deadline is None else max(0, deadline - time.monotonic())
 
-        for run in self._background:
+        for run in self.background.runs:
             if not run.reported:
                 run.wait(left())
         if not self._hub.wait(lambda: not self._schedule.runs, left()):
@@ -367,7 +388,9 @@ class Cluster(JobRequests):
         """Each worker's role, device, pid, memory, state and current line, also during a cell."""
         if self.closed or (not self._started and self._hub.dead()):
             self.wait_until_ready()
-        return collect(self._schedule)
+        status = collect(self._schedule)
+        status.failures = tuple(run.summary for run in self.unseen_failures)
+        return status
 
     def log(self, worker: str | int = 0, stream: str = "stdout", lines: int | None = None) -> str:
         """All that a worker has written to "stdout" or "stderr", or the last ``lines`` of it."""
@@ -431,6 +454,12 @@ class Cluster(JobRequests):
         # A bare name that only the notebook has is a mistake, and must not come back as a copy.
         reads = None if expression.strip().isidentifier() else reads_of_cell(expression.strip())
         return pulling.Query(expression, self._shipper.prepare(workers, reads)[0])
+
+    def _step_times(self, steps: int) -> dict[str, step_timer.StepTimes]:
+        return self.ask(step_timer.report, steps)
+
+    def _busy(self) -> set[str]:
+        return {name for run in self.running if not run.done for name in run.workers}
 
     def _has_trainers(self, workers: Iterable[str]) -> bool:
         return set(self.trainers) <= set(workers)

@@ -40,8 +40,9 @@ class Execution:
         self._deadlock: str | None = None
         self._looked: dict[str, WaitState] = {}
         self._was_idle: set[str] = set()
+        id = self._hub.new_id()  # by which workers know that they are in the same cell
         self._replies = run.replies = {
-            name: self._hub.request(name, "task", *request, output=run.output)
+            name: self._hub.request(name, "task", *request, output=run.output, id=id)
             for name, request in requests.items()
         }
 

@@ -107,6 +107,9 @@ class Hub:
     def alive(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if self.peers[name].address and not self.peers[name].death]
 
+    def new_id(self) -> int:
+        return next(self._ids)
+
     def request(
         self,
         worker: str,
@@ -114,9 +117,13 @@ class Hub:
         function: Callable[..., Any],
         *args: Any,
         output: Output | None = None,
+        id: int | None = None,
     ) -> WorkerReply:
-        """Send a request of one of the kinds in `nbdist.worker.messages` to a ready worker."""
-        reply = WorkerReply(worker, next(self._ids), kind == "task", output)
+        """Send a request of one of the kinds in `nbdist.worker.messages` to a ready worker.
+
+        Requests to different workers may share an ``id`` from `new_id`.
+        """
+        reply = WorkerReply(worker, id or self.new_id(), kind == "task", output)
         with self.lock:
             peer = self.peers[worker]
             if peer.death:

@@ -62,7 +62,7 @@ class Output:
     ) -> None:
         self.lasting = lasting  # it takes what threads print after the run has ended
         self.prompts: deque[tuple[str, str, bool]] = deque()  # worker, prompt, is a password
-        self._screen, self._clock = screen, clock
+        self.screen, self._clock = screen, clock
         self._workers = tuple(workers)
         self._running = set(workers)
         self._held: deque[_Item] = deque()
@@ -203,13 +203,13 @@ class Output:
         if lines:
             if live := self._live.pop(stream, ""):
                 lines[0] = "\r" + lines[0].ljust(len(live))
-            self._screen.write(stream, "\n".join(lines) + "\n")
+            self.screen.write(stream, "\n".join(lines) + "\n")
 
     def _display(self, item: _Item, now: float) -> None:
         if item.kind == "clear_output":
             self._live.clear()
             self._rich = Allowance(burst=200, per_second=2, total=1000)
-            self._screen.display(item.kind, item.content)
+            self.screen.display(item.kind, item.content)
             return
         if item.kind != "execute_result" and not self._rich.take(1, now):
             self._write("stdout", self._overflow())
@@ -221,11 +221,11 @@ class Output:
             content = {**content, "data": {"text/plain": label + separator + text}}
         elif len(self._workers) > 1:
             self._write("stdout", [label])
-        self._screen.display(item.kind, content)
+        self.screen.display(item.kind, content)
 
     def _show_updates(self) -> None:
         while self._updates:
-            self._screen.display("update_display_data", self._updates.popitem()[1])
+            self.screen.display("update_display_data", self._updates.popitem()[1])
 
     def _show_partial(self, stream: str) -> bool:
         """Keep one unfinished line, such as a progress bar, live. True if it has yet to appear."""
@@ -239,7 +239,7 @@ class Output:
         line, live = f"[{label}] {text.rstrip()}", self._live.get(stream, "")
         if text.strip() and line != live.rstrip():
             self._live[stream] = line.ljust(len(live))
-            self._screen.write(stream, "\r" * bool(live) + self._live[stream])
+            self.screen.write(stream, "\r" * bool(live) + self._live[stream])
         return False
 
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from nbdist.cluster.errors import WorkerError
 from nbdist.cluster.hub import Hub, WorkerReply
 from nbdist.cluster.output import Output
 from nbdist.cluster.screen import current_screen
@@ -40,6 +41,18 @@ class Run:
         ending = "failed" if self.error else "interrupted" if self.interrupted else "finished"
         state = ending if self.done else self.state
         return f"<Run of {self.title} on {abbreviate(self.workers)}: {state}>"
+
+    @property
+    def summary(self) -> str:
+        """One line on how it stands; after a failure, with the cause."""
+        error, place = self.error, " in the background" * self.background
+        if error is None:
+            ending = "was interrupted" if self.interrupted else "has finished"
+            return f"{self.title} {ending if self.done else f'is {self.state}'}{place}."
+        cause = str(error) or type(error).__name__
+        if isinstance(error, WorkerError) and error.kind not in ("", "Died", "Deadlock"):
+            cause = f"{error.worker} raised {error.kind}: {error.message}"
+        return f"{self.title} failed{place}: {cause.splitlines()[0][:300].rstrip('.: ')}."
 
     def wait(self, timeout: float | None = None) -> "Run":
         """Wait for the end, and raise the run's `WorkerError` if it failed.

@@ -30,16 +30,19 @@ class WorkerStatus:
 
 
 class Status(dict[str, WorkerStatus]):
-    """Each worker's status by its name. It shows as a table."""
+    """Each worker's status by its name. It shows as a table, above any ``failures``."""
+
+    failures: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         rows = [_HEADINGS, *(worker.cells() for worker in self.values())]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return "\n".join([*lines, *self.failures])
 
     def _repr_html_(self) -> str:
         def row(tag: str, cells: tuple[str, ...]) -> str:
-            texts = [html.escape(cell).replace("$", "<span>$</span>") for cell in cells]
+            texts = list(map(_as_html, cells))
             if tag == "td" and texts[-1]:
                 texts[-1] = f"<code>{texts[-1]}</code>"
             return (
@@ -49,7 +52,12 @@ class Status(dict[str, WorkerStatus]):
             )
 
         body = "".join(row("td", worker.cells()) for worker in self.values())
-        return f"<table><thead>{row('th', _HEADINGS)}</thead><tbody>{body}</tbody></table>"
+        notes = "".join(f'<p style="color:#d32f2f">{_as_html(one)}</p>' for one in self.failures)
+        return f"<table><thead>{row('th', _HEADINGS)}</thead><tbody>{body}</tbody></table>{notes}"
+
+
+def _as_html(text: str) -> str:
+    return html.escape(text).replace("$", "<span>$</span>")  # or MathJax would take it
 
 
 def collect(schedule: Schedule) -> Status:

@@ -165,7 +165,7 @@ class C10dBackend(Communicator):
     def _launch(
         self, launched: Launched, places: Sequence[StreamPlace], launch: Callable[[Any], Any]
     ) -> Launched:
-        with self.calling(launched.describe, places):
+        with self.calling(launched.describe, places, timed=False):
             launched.work = launch(self.backends[self.device.type])
         track(launched)
         if launched.entry is not None:

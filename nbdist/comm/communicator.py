@@ -139,12 +139,14 @@ class Communicator:
                 calls.withdraw(place.stream, place.number)
 
     @contextmanager
-    def calling(self, describe: Describe, places: Sequence[StreamPlace] = ()) -> Iterator[None]:
+    def calling(
+        self, describe: Describe, places: Sequence[StreamPlace] = (), timed: bool = True
+    ) -> Iterator[None]:
         """Surrounds a call into a backend, which is to launch the calls at ``places``."""
         if self.nccl:
             nccl_abort.forget_reached()
         try:
-            with blocked_on(describe):
+            with blocked_on(describe, timed):
                 yield
         except Exception as error:
             self.failed = True

@@ -6,6 +6,7 @@ process group, so their groups use the channel, as do all control messages.
 """
 
 import pickle
+import time
 import zlib
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -14,11 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nbdist.comm import c10d, channel, meter, rounds
+from nbdist.comm import c10d, channel, meter, rounds, spans
 from nbdist.comm.backend import Backend, GroupCall, Work, Works
 from nbdist.comm.channel import ChannelWork
 from nbdist.comm.channel_backend import ChannelBackend
-from nbdist.runtime import state
+from nbdist.runtime import state, step_timer
 from nbdist.runtime.deadlock import Wait
 from nbdist.runtime.membership import world
 from nbdist.runtime.waits import count_call
@@ -93,7 +94,7 @@ class Group:
         backend, copies = self._backend(tensor), Copies()
         call = self._call("all_reduce", f"({op})", tensor, label)
         flat = _flat(tensor, backend, copies, written=True)
-        return _copied(backend.allreduce(call, flat, op), copies)
+        return _copied(spans.launch("all_reduce", label, backend.allreduce, call, flat, op), copies)
 
     def broadcast(self, tensor: Tensor, root: int, label: Label | None) -> Work:
         """Replace ``tensor`` with that of the member at position ``root``."""
@@ -104,7 +105,8 @@ class Group:
         backend, copies = self._backend(tensor), Copies()
         call = self._call("broadcast", f" from {root}", tensor, label, root)
         flat = _flat(tensor, backend, copies, read=self.rank == root, written=self.rank != root)
-        return _copied(backend.broadcast(call, flat, root), copies)
+        work = spans.launch("broadcast", label, backend.broadcast, call, flat, root)
+        return _copied(work, copies)
 
     def all_gather(
         self, out: Tensor, own: Tensor, sizes: Sequence[int], label: Label | None
@@ -117,7 +119,9 @@ class Group:
         backend, copies = self._backend(out), Copies()
         call = self._call("all_gather", split, out, label)
         whole = _flat(out, backend, copies, read=False, written=True)
-        return _copied(backend.allgather(call, whole, _flat(own, backend, copies), sizes), copies)
+        piece = _flat(own, backend, copies)
+        work = spans.launch("all_gather", label, backend.allgather, call, whole, piece, sizes)
+        return _copied(work, copies)
 
     def reduce_scatter(
         self, own: Tensor, whole: Tensor, sizes: Sequence[int], label: Label | None
@@ -131,7 +135,10 @@ class Group:
         call = self._call("reduce_scatter", split, whole, label)
         piece = _flat(own, backend, copies, read=False, written=True)
         source = _flat(whole, backend, copies)
-        return _copied(backend.reduce_scatter(call, piece, source, sizes), copies)
+        work = spans.launch(
+            "reduce_scatter", label, backend.reduce_scatter, call, piece, source, sizes
+        )
+        return _copied(work, copies)
 
     def exchange(
         self, sends: Mapping[int, Tensor], recvs: Mapping[int, Tensor], label: Label | None
@@ -169,7 +176,11 @@ class Group:
             return [Wait(what, (peer,), stream, number, served=self._served) for peer in peers]
 
         plan = rounds.share(self.rank, self.size, data, result)
-        control.run(ChannelWork(control, "share", plan, describe))
+        began = time.perf_counter()
+        with spans.span("agree", what):
+            control.run(ChannelWork(control, "share", plan, describe))
+        if step_timer.trains():
+            meter.waited_to_agree(time.perf_counter() - began)
         return result
 
     def share_object(self, value: Any, what: str) -> list[Any]:
@@ -222,7 +233,8 @@ class Group:
             for side, read in ((sends, True), (recvs, False))
         )
         call = GroupCall("exchange", self._stream, entry)
-        return _copied(backend.batch_isend_irecv(call, out, into), copies)
+        work = spans.launch("exchange", label, backend.batch_isend_irecv, call, out, into)
+        return _copied(work, copies)
 
     def _check_pieces(self, op: str, whole: Tensor, own: Tensor, sizes: tuple[int, ...]) -> str:
         """Check the arguments of ``op``, and return a short name for the split."""

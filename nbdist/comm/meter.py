@@ -63,6 +63,8 @@ class _Meter:
         self.marks: deque[Mark] = deque(maxlen=_MARKS)
         self.earlier_marks: deque[Mark] = deque(maxlen=_MARKS)
         self.earlier = History()  # before `begin_run`
+        self.agreeing = 0.0  # seconds of waiting to agree that no record has yet
+        self.received: Entry | None = None  # the latest transfer that brought this worker bytes
         self.templates: dict[Any, np.ndarray] = {}
         self.words, self.history, self.session = Words(), History(), uuid.uuid4().hex
 
@@ -89,7 +91,8 @@ def record(
     if kind not in KINDS:
         raise ValueError(f"kind is {kind!r}; it must be one of {', '.join(KINDS)}.")
     route = (phase, kind, tensor, op, src, dst, src_device, dst_device)
-    add(entry((route, bytes, bytes if payload is None else payload), wait))
+    transfer = route, bytes, bytes if payload is None else payload
+    add(entry(transfer, wait, receives=dst == world().name))
 
 
 def pause(paused: bool) -> None:
@@ -101,6 +104,7 @@ def set_step(step: int) -> None:
     """Later transfers belong to ``step``."""
     own = state(_Meter)
     if not own.paused:
+        _charge_agreeing()
         own.step, own.last_optimizer = step, None
 
 
@@ -108,6 +112,7 @@ def count_step(optimizer: int) -> None:
     """A plain optimizer has stepped. Several in a row, with no traffic between, are one step."""
     own = state(_Meter)
     if not own.paused and (own.moved or own.last_optimizer in (None, optimizer)):
+        _charge_agreeing()
         own.step, own.last_optimizer, own.moved = own.step + 1, optimizer, False
 
 
@@ -159,9 +164,39 @@ def reset() -> None:
             own.step, own.last_optimizer = 0, None
 
 
-def entry(transfer: tuple[Any, ...], wait: float = 0.0) -> Entry:
+def entry(transfer: tuple[Any, ...], wait: float = 0.0, receives: bool = True) -> Entry:
     """Stamp a transfer that is starting. It counts once it is passed to `add`."""
-    return [transfer, state(_Meter).step, time.time(), wait, False]
+    own = state(_Meter)
+    new: Entry = [transfer, own.step, time.time(), wait, False]
+    if isinstance(transfer, MeteredCollective) and transfer.op == "broadcast":
+        receives = transfer.root != transfer.me
+    if receives and not own.paused:
+        agreeing, own.agreeing, own.received = own.agreeing, 0.0, new
+        new[2] -= agreeing
+        new[3] += agreeing
+    return new
+
+
+def waited_to_agree(seconds: float) -> None:
+    """Control messages have no records, so this goes to the next transfer that is received.
+
+    If the step has no more of those, it goes to the step's last.
+    """
+    own = state(_Meter)
+    if not own.paused:
+        own.agreeing += seconds
+
+
+def forget_agreeing() -> None:
+    """A cell begins. Waiting for the last one to end, or for a recovery, held no transfer up."""
+    state(_Meter).agreeing = 0.0
+
+
+def _charge_agreeing() -> None:
+    own = state(_Meter)
+    seconds, own.agreeing = own.agreeing, 0.0
+    if seconds and own.received is not None and own.received[1] == own.step:
+        waited(own.received, seconds)
 
 
 def add(new: Entry) -> None:

@@ -16,7 +16,7 @@ from nbdist.comm.pending import Launched
 from nbdist.compat import attribution, user_groups
 from nbdist.compat.calls import READERS, Call
 from nbdist.compat.user_groups import UserGroup
-from nbdist.runtime import waits
+from nbdist.runtime import step_timer, waits
 from nbdist.runtime.deadlock import Wait
 from nbdist.runtime.interrupts import shield
 from nbdist.traffic import Label
@@ -49,6 +49,8 @@ def _around(read: Any, names: list[str], proceed: Callable[..., Any], args: list
         if kind is None or not group.others:
             return proceed(*args)
         origin = attribution.origin(call, _caller())
+        if origin.label.kind == "parameter" and origin.label.phase == "forward":
+            step_timer.timer().forward_begins()  # FSDP2 begins one by gathering
         place = _take_place(group, call)
         with group.calling(_describe(group, call, place), [place] if place else []):
             result = proceed(*args)

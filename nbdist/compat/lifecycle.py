@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from nbdist._torch import comm as private
-from nbdist.comm import c10d, channel, communicator, groups, nccl_abort, pending
+from nbdist.comm import c10d, channel, communicator, groups, meter, nccl_abort, pending
 from nbdist.compat import default_group, interposer, optimizer_hooks, repair, user_groups
 from nbdist.runtime import environment, interrupts, membership, memory, state, waits
 from nbdist.runtime.membership import World, world
@@ -120,6 +120,7 @@ def begin_cell() -> None:
     """Bring the default process group back, if an earlier cell destroyed it."""
     default_group.restore()
     optimizer_hooks.reset()
+    meter.forget_agreeing()
     if not interrupts.aborted():
         repair.begin_cell()
 

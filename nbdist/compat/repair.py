@@ -17,7 +17,7 @@ from nbdist.comm.groups import Group
 from nbdist.compat import attribution, optimizer_hooks, user_groups
 from nbdist.compat.attribution import Callers, DdpReplica
 from nbdist.rpc import serializer
-from nbdist.runtime import state, waits
+from nbdist.runtime import state, step_timer, waits
 from nbdist.runtime.membership import world
 
 
@@ -26,7 +26,12 @@ class _Built(Counter[tuple[Any, ...]]):
 
 
 def install() -> list[private.Undo]:
-    return private.patch_ddp(_register, attribution.expect_buckets)
+    return private.patch_ddp(_register, _before_forward)
+
+
+def _before_forward(ddp: Any) -> None:
+    step_timer.timer().forward_begins()
+    attribution.expect_buckets(ddp)
 
 
 def _register(ddp: Any) -> None:

@@ -9,7 +9,7 @@ from nbdist import spmd
 from nbdist._torch import autograd, calls
 from nbdist.job import graphs
 from nbdist.job.model_axes import ModelAxes
-from nbdist.runtime import boundary
+from nbdist.runtime import boundary, step_timer
 from nbdist.sharding import coordinator, saved
 from nbdist.sharding.mesh_store import MeshStore
 from nbdist.sharding.state import JobState
@@ -92,4 +92,5 @@ class Forward:
         self._since_step += 1
         if self._since_step > 2 and not graphs.pending() and not self._unsharded.pinned:
             boundary.reached(state.lockstep, stepped=False)
+        step_timer.timer().forward_begins()
         self._prepare()

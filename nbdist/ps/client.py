@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from nbdist import comm, runtime
+from nbdist.comm import spans
 from nbdist.plan import Device
 from nbdist.ps import server, transports, wire
 from nbdist.ps.errors import RemoteError, ServerError
@@ -84,7 +85,8 @@ class Handle:
         self._connection.raise_posted(self.key)
         method = _name_of(method)
         reply = Reply(self, method, received)
-        size = self._connection.send(self.key, method, args, reply)
+        with spans.span("ps.call", method):
+            size = self._connection.send(self.key, method, args, reply)
         if sent is not None:
             self.record(sent, size, outgoing=True)
         return reply
@@ -94,7 +96,9 @@ class Handle:
 
         If the method raises, the handle's next call does.
         """
-        size = self._connection.send(self.key, _name_of(method), args, None)
+        method = _name_of(method)
+        with spans.span("ps.call", method):
+            size = self._connection.send(self.key, method, args, None)
         if sent is not None:
             self.record(sent, size, outgoing=True)
 
@@ -156,7 +160,10 @@ class Reply:
         connection = handle._connection
         if not self._outcome:
             worker = handle.device.worker
-            with comm.waiting(what or f"{self._method} on {worker}", [worker], served=True):
+            with (
+                spans.span("ps.call.wait", self._method),
+                comm.waiting(what or f"{self._method} on {worker}", [worker], served=True),
+            ):
                 while not self._outcome:
                     if not self._pending.acquire(timeout=_CHECK_SECONDS):
                         connection.check()

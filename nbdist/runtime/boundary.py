@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from nbdist.runtime import step_timer
 from nbdist.runtime.worker_state import state
 
 
@@ -33,6 +34,8 @@ def reached(lockstep: bool = True, stepped: bool = True) -> None:
     """
     watcher = state(_Boundaries).watcher
     if watcher is not None and threading.current_thread() is threading.main_thread():
+        if stepped:
+            step_timer.timer().step_ends()
         watcher(lockstep, stepped)
 
 

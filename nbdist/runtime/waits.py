@@ -14,6 +14,7 @@ from types import FrameType
 from nbdist.runtime.deadlock import Wait, WaitState
 from nbdist.runtime.frames import main_stack
 from nbdist.runtime.interrupts import subscribe
+from nbdist.runtime.step_timer import StepTimer
 from nbdist.runtime.worker_state import state
 
 Describe = Callable[[], Iterable[Wait]]
@@ -33,28 +34,37 @@ class _Waits:
         self.current: dict[int, blocked_on] = {}  # by thread
         self.serials = itertools.count(1)
         self.outstanding: list[Describe] = []
+        self.timer = state(StepTimer)
         self.stillness: tuple[object, float] = (None, 0.0)  # where the cell was, and since when
 
 
 class blocked_on:
-    """Mark this thread as waiting. ``describe`` runs only if somebody asks for what."""
+    """Mark this thread as waiting. ``describe`` runs only if somebody asks for what.
 
-    __slots__ = ("_current", "_outer", "describe", "serial")
+    Unless ``timed`` is false, as for a call that only launches, it is a part of the step's "wait".
+    """
 
-    def __init__(self, describe: Describe) -> None:
+    __slots__ = ("_current", "_outer", "_timer", "describe", "serial")
+
+    def __init__(self, describe: Describe, timed: bool = True) -> None:
         own = state(_Waits)
+        self._timer = own.timer if timed else None
         self.describe, self.serial, self._current = describe, next(own.serials), own.current
 
     def __enter__(self) -> None:
         thread = threading.get_ident()
         self._outer = self._current.get(thread)
+        if self._timer and not (self._outer is None and self._timer.wait_begins()):
+            self._timer = None
         self._current[thread] = self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, failure: object, *_: object) -> None:
         if self._outer is None:
             self._current.pop(threading.get_ident(), None)
         else:
             self._current[threading.get_ident()] = self._outer
+        if self._timer and failure is None:
+            self._timer.wait_ends()
 
 
 def waiting(what: str, on: Sequence[str] = (), served: bool = False) -> blocked_on:

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from nbdist.runtime import step_timer
+
 
 class CopyStreams:
     """One side stream for each GPU. On the CPU, copies run in line."""
@@ -34,8 +36,12 @@ class CopyStreams:
         """Have later compute wait for the side stream. The host does not wait."""
         if device in self._sides:
             current, forked = torch.cuda.current_stream(device), self._computing[device]
+            # The side stream has waited for the collective, so compute stands still only here.
+            timed = step_timer.timer().wait_begins()
             for stream in (current,) if current == forked else (current, forked):
                 stream.wait_stream(self._sides[device])
+            if timed:
+                step_timer.timer().wait_ends()
 
     def join_all(self) -> None:
         """Before dropping buffers whose copies may still be under way."""

@@ -2,9 +2,10 @@
 
 import argparse
 import contextlib
+import re
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 from IPython.core.magic_arguments import argument, magic_arguments, parse_argstring
@@ -14,6 +15,10 @@ from nbdist.cluster import Cluster, ClusterError, WorkerError, current, devices,
 from nbdist.cluster.selectors import abbreviate, select
 from nbdist.ui.magics_input import CellRouter
 
+if TYPE_CHECKING:
+    from nbdist.traffic.profile import Profile
+
+_SHOWS_FAILURES = re.compile(r"^\s*%(dist_wait|dist_status|sync)\b", re.MULTILINE)
 _on = argument(
     "--on",
     metavar="SELECTOR",
@@ -40,6 +45,7 @@ class DistributedMagics(Magics):
         super().__init__(shell)
         self._shell = shell
         self._router = CellRouter(shell, list(self.magics["line"]))
+        shell.events.register("pre_run_cell", _report_background)
 
     @magic_arguments()
     @argument("-n", "--workers", type=int, help="trainers (default: one per GPU, or 2 without any)")
@@ -179,6 +185,19 @@ class DistributedMagics(Magics):
             display(current().check(parse_argstring(self.dist_check, line).timeout))
 
     @magic_arguments()
+    @argument("-n", "--steps", type=int, default=5, help="how many to average (default: 5)")
+    @argument("--timeout", type=float, default=60, metavar="SECONDS", help="to wait for them")
+    @line_magic
+    def dist_profile(self, line: str) -> "Profile":
+        """Show each trainer's data, forward, backward, update and waiting time in a step.
+
+        It takes the next steps of a background cell, or else the last steps that were run.
+        """
+        args = parse_argstring(self.dist_profile, line)
+        with _plainly():
+            return current().profile(args.steps, args.timeout)
+
+    @magic_arguments()
     @argument("--timeout", type=float, metavar="SECONDS", help="give up, and leave them running")
     @line_magic
     def dist_wait(self, line: str) -> None:
@@ -285,6 +304,14 @@ class DistributedMagics(Magics):
         args = parse_argstring(self.dist_export, line)
         with _plainly():
             print(current().export(args.path.strip("'\""), args.since, args.force))
+
+
+def _report_background(info: Any) -> None:
+    """Before each cell: what the user may have missed of the background cells."""
+    if cluster := session.running():
+        cluster.background.follow_page()
+        if not _SHOWS_FAILURES.search(info.raw_cell):
+            cluster.background.tell_failures()
 
 
 def _describe(cluster: Cluster) -> str:

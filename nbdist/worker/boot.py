@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 import zmq
 
 from nbdist.rpc.zmq_link import ZmqLink
+from nbdist.runtime import step_timer
 from nbdist.worker import failures, introspection, requests, streams, tasks
 from nbdist.worker.messages import Settings, log_path
 from nbdist.worker.parts import this_worker
@@ -56,6 +57,7 @@ class Worker:
 
         import nbdist.job  # its recovery hook must run on every trainer, with or without a job
         from nbdist import comm, ps
+        from nbdist._torch import timing
         from nbdist.plan import Workers
         from nbdist.worker import spawning
 
@@ -70,6 +72,9 @@ class Worker:
         )  # fmt: skip
         ps.start_server()
         comm.boundary.watch(self.tasks.at_boundary)
+        if world.rank is not None:
+            (timer := step_timer.timer()).start(on_gpu=device.type == "cuda")
+            timing.around_backward(timer.backward_begins, timer.backward_ends)
         spawning.install(settings.folder)
         self.shell.user_ns.update(
             torch=torch, dist=torch.distributed, nbdist=nbdist, rank=world.rank,

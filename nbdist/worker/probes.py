@@ -19,6 +19,7 @@ from nbdist import comm, runtime
 from nbdist.job import distribute, find, names
 from nbdist.plan import Plan
 from nbdist.ps.tables import DynamicEmbedding
+from nbdist.runtime import step_timer
 from nbdist.worker.parts import this_worker
 
 Difference = tuple[float, str]
@@ -86,8 +87,9 @@ class _Check:
 
 
 def begin() -> dict[str, Any]:
-    """On every worker: keep the check out of the traffic records and %dist_debug. Gives facts."""
+    """On every worker: keep the check out of traffic, profiles and %dist_debug. Gives facts."""
     comm.meter.pause(True)
+    step_timer.timer().enabled = False
     runtime.state(_Check).users_error = this_worker().tasks.last_error
     device = comm.world().device
     hardware, versions = f"{platform.machine()}, {len(os.sched_getaffinity(0))} cores", ""
@@ -112,6 +114,7 @@ def end() -> None:
         find(_JOB).end("the check is over")
     this_worker().tasks.last_error, check.twins = check.users_error, None
     comm.meter.pause(False)
+    step_timer.timer().enabled = comm.world().rank is not None
     gc.collect()
 
 

@@ -11,7 +11,7 @@ from types import FrameType
 from typing import Any
 
 from nbdist import comm
-from nbdist.runtime import snapshots
+from nbdist.runtime import snapshots, step_timer
 from nbdist.runtime.boundary import Position
 from nbdist.worker import failures
 from nbdist.worker.messages import CellProgress, Failure
@@ -167,6 +167,7 @@ class Tasks:
         if paused:
             self._send(("paused",))
             self._stay_paused(task)
+            step_timer.timer().drop_step()
             if task.winding_down and not task.interrupt_due:
                 _interrupt_at_next_iteration(sys._getframe())
         if armed:
@@ -188,6 +189,7 @@ class Tasks:
         if (task := self._inbox.get()) is None:
             return
         outer = self._streams.begin(task.id)
+        step_timer.timer().drop_step(None if self._stack else task.id)
         self._stack.append(task)
         snapshots.set_idle(False)
         value, failure = self._attempt(task)

@@ -146,7 +146,7 @@ job, stop, weight = None, False, model[0].weight
 stepped = threading.Event()
 
 def stopped():
-    """Threads hear of `stop` at different steps, and a job's trainers must take the same number."""
+    # Threads hear of `stop` at different steps, and a job needs the same number of each.
     votes = torch.tensor(int(stop))
     if job is not None:
         dist.all_reduce(votes)

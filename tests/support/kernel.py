@@ -112,7 +112,8 @@ class Kernel:
 
     def value(self, expression):
         """The notebook's value of an expression, which must be made of literals."""
-        return eval(self.run(f"print(repr({expression}))").text, {})
+        streams = self.run(f"print(repr({expression}))").contents("stream")
+        return eval("".join(one["text"] for one in streams if one["name"] == "stdout"), {})
 
     def interrupt(self):
         """Press the stop button."""
