@@ -1,8 +1,7 @@
 """Private parts of autograd, modules and optimizers that jobs rely on."""
 
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
@@ -101,23 +100,6 @@ def leave_meta(param: Tensor, data: Tensor) -> None:
         param._backward_hooks = hooks
     if later_hooks is not None:
         param._post_accumulate_grad_hooks = later_hooks
-
-
-def step_hooks(optimizer: Any) -> tuple[list[Any], list[Any]]:
-    """The optimizer's own step pre-hooks and post-hooks."""
-    pre, post = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
-    return list(pre.values()), list(post.values())
-
-
-@contextmanager
-def step_hooks_lifted(optimizer: Any) -> Iterator[None]:
-    """Inside, the optimizer's step skips its own hooks."""
-    pre, post = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
-    optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = {}, {}
-    try:
-        yield
-    finally:
-        optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = pre, post
 
 
 def initialiser(module: nn.Module) -> Callable[[], None] | None:

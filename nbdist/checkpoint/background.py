@@ -27,7 +27,6 @@ class Checkpointer:
 
     def __init__(self, job: JobState, mover: Transactions) -> None:
         self._job, self._mover = job, mover
-        self._hooks: list[Any] = []
         self._failure: CheckpointError | None = None
 
     def save(self, folder: Folder, extra: Extra = None) -> None:
@@ -45,7 +44,7 @@ class Checkpointer:
         job = self._job
         job.check_open()
         path, objects = _absolute(folder), contents.checked_extra(extra)
-        if job.optimizer is None:
+        if not job.optimizers:
             raise ValueError("autosave counts optimizer steps, but this job has no optimizer.")
         if every is not None and (not isinstance(every, int) or every < 1):
             raise ValueError(f"every must be a number of steps, or None to stop, not {every!r}.")
@@ -58,7 +57,7 @@ class Checkpointer:
 
         version, lag = -1, 0
 
-        def after_step(*_: object) -> None:
+        def after_step() -> None:
             nonlocal version, lag
             if job.closed or not every:
                 return
@@ -75,13 +74,7 @@ class Checkpointer:
                 if comm.world().rank == 0:
                     _warn(error)
 
-        while self._hooks:
-            self._hooks.pop().remove()
-        if every is not None:
-            self._hooks = [
-                job.optimizer.register_step_pre_hook(lambda *_: drafts.commit_pending(job)),
-                job.optimizer.register_step_post_hook(after_step),
-            ]
+        job.autosave = None if every is None else after_step
         return checkpoint
 
     def begin(self, folder: str, variables: Sequence[str]) -> None:

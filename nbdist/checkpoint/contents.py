@@ -68,8 +68,12 @@ def boxes(tile: Tile, local: Tensor) -> Iterator[tuple[tuple[int, ...], Tensor]]
         yield tuple(start for start, _ in box), local[tuple(span for _, span in box)]
 
 
+def optimizer_kind(job: JobState) -> str | None:
+    return " and ".join(type(optimizer).__name__ for optimizer in job.optimizers) or None
+
+
 def param_groups(job: JobState) -> list[dict[str, Any]]:
-    """The optimizer's groups, with names for parameters."""
+    """The groups of one optimizer after another, with names for parameters."""
     return [
         {**group.options, "params": [slot.name for slot in group.slots]} for group in job.groups()
     ]

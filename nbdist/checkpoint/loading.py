@@ -63,7 +63,7 @@ def load(
     drafts.commit_pending(job)
     coordinator.together(f"job.load() of job {job.name!r}")
     everyone, outline = coordinator.everyone(), Outline.of(job)
-    keep_state = weights_only or job.optimizer is None
+    keep_state = weights_only or not job.optimizers
     found: list[Any] = []
 
     def verify_a_share() -> list[str]:
@@ -105,7 +105,8 @@ def load(
 
     def conclude() -> None:
         if not keep_state:
-            for live, saved in zip(job.optimizer.param_groups, small.groups, strict=True):
+            groups = [group for optimizer in job.optimizers for group in optimizer.param_groups]
+            for live, saved in zip(groups, small.groups, strict=True):
                 _update_group(live, saved)
         set_objects(small.rest, small.extra)
         if not weights_only:
@@ -187,7 +188,7 @@ def _model_problems(outline: Outline, reader: Reader) -> list[str]:
 
 
 def _optimizer_problem(job: JobState, reader: Reader) -> str | None:
-    saved, kind = reader.whole(("job",))["optimizer"], type(job.optimizer).__name__
+    saved, kind = reader.whole(("job",))["optimizer"], contents.optimizer_kind(job)
     if saved != kind:
         return f"was saved with {saved or 'no optimizer'}, but this job has {kind}"
     theirs = [set(group["params"]) for group in reader.whole(("optimizer", "param_groups"))]

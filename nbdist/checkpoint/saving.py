@@ -24,7 +24,7 @@ from nbdist.ps.tables.shard import TableShard
 from nbdist.ps.tables.store import TableStore
 from nbdist.sharding.agreement import attempt
 from nbdist.sharding.mesh_store import MeshStore
-from nbdist.sharding.reshard import is_elementwise
+from nbdist.sharding.reshard import bare, is_elementwise
 from nbdist.sharding.state import JobState
 from nbdist.sharding.tiles import Tile, whole_tile
 
@@ -47,7 +47,7 @@ class Draft:
         job = self.job
         try:
             writer = Writer(self.path, self.token)
-            if job.optimizer is not None:
+            if job.optimizers:
                 writer.whole(("optimizer", "param_groups"), contents.param_groups(job))
             for name, extra in self.late.items():
                 writer.whole(("extra", name), extra.state_dict())
@@ -136,8 +136,7 @@ def _write_shared(
     job: JobState, outline: Outline, writer: Writer, path: Path, token: str
 ) -> list[Written]:
     """What trainer0 writes for the whole job, and has the servers write."""
-    kind = None if job.optimizer is None else type(job.optimizer).__name__
-    writer.whole(("job",), {"plan": job.plan.to_json(), "optimizer": kind})
+    writer.whole(("job",), {"plan": job.plan.to_json(), "optimizer": contents.optimizer_kind(job)})
     for name, value in outline.rest.items():
         writer.whole(("model", name), value)
     written: list[Written] = []
@@ -195,7 +194,7 @@ def _write_part(
             for start, box in contents.boxes(tile, held):
                 writer.tensor(where, box, start)
         elif first:
-            writer.whole(where, held)
+            writer.whole(where, bare(held))
 
 
 def _aliases(outline: Outline) -> dict[Key, Key]:

@@ -17,6 +17,7 @@ from nbdist.plan import Served
 from nbdist.ps.tables import state as table_state
 from nbdist.ps.tables.spec import Chunk, TableProgress
 from nbdist.sharding.mesh_store import MeshStore
+from nbdist.sharding.reshard import uncut
 from nbdist.sharding.state import JobState
 from nbdist.sharding.store import Content, ContentSpec, Slot, Source, specs_of
 from nbdist.sharding.tiles import Tile, shape_of, whole_tile
@@ -77,7 +78,7 @@ class CheckpointSource(Source):
             else:
                 state[entry] = value = reader.whole(key)
                 if isinstance(value, Tensor) and (entry != "step" or slot in self._steps_on_device):
-                    state[entry] = value.to(device)
+                    state[entry] = uncut(value.to(device), shape_of(tile))
         return state
 
     def _tile(self, key: Key, tile: Tile, dtype: torch.dtype, device: torch.device | str) -> Tensor:

@@ -141,6 +141,7 @@ class Backward:
 
     def _deliver(self, used: int) -> None:
         self._used, self._deferred, self._state.unsynced = 0, False, 0
+        self._state.reductions += 1
         for store in self._state.stores:
             if store is not self._mesh_store:
                 store.finish_grads([slot for slot in store.slots if used >> slot.index & 1])

@@ -1,7 +1,5 @@
 """Refuse what a valid plan asks but no store can do. It needs no job, and changes nothing."""
 
-from torch.optim import Optimizer
-
 from nbdist.job.survey import Survey, Target
 from nbdist.plan import Layout, PlanError, Resolved, Served
 from nbdist.ps.remote.caller import skeleton_of
@@ -9,15 +7,17 @@ from nbdist.ps.remote.module import has_own_forward
 from nbdist.ps.tables.rules import family
 
 
-def check(found: Survey, optimizer: Optimizer | None, new: Target) -> None:
+def check(found: Survey, new: Target) -> None:
     check_placements(found, new)
-    for info in found.infos:
-        trained = info.requires_grad and info.name in found.optimized
-        if info.kind == "table" and optimizer is not None and trained:
+    pairs = zip(found.params, found.infos, strict=True)
+    tables = {id(p): info.name for p, info in pairs if info.kind == "table" and info.requires_grad}
+    for optimizer in found.reaches if tables else ():
+        own = (id(param) for group in optimizer.param_groups for param in group["params"])
+        if (name := next((tables[key] for key in own if key in tables), None)) is not None:
             try:
                 family(optimizer)
             except TypeError as error:
-                raise PlanError(f"{info.name}: {error}") from None
+                raise PlanError(f"{name}: {error}") from None
     _check_remote_modules(found, new.resolved)
 
 

@@ -3,6 +3,7 @@
 import gc
 import secrets
 import zlib
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
@@ -13,7 +14,7 @@ from nbdist import comm
 from nbdist.job import checks, completing, materialise, registry
 from nbdist.job.forward import Forward
 from nbdist.job.job import Job
-from nbdist.job.survey import Survey, Target, survey, target
+from nbdist.job.survey import Survey, Target, checked_optimizers, survey, target
 from nbdist.plan import Plan, PlanError
 from nbdist.sharding import coordinator
 from nbdist.spmd.example import outline
@@ -24,7 +25,7 @@ _WORTH_COLLECTING = 4 << 20
 
 def distribute(
     model: nn.Module,
-    optimizer: Optimizer | None,
+    optimizer: Optimizer | Sequence[Optimizer] | None,
     plan: Plan | None = None,
     name: str = "model",
     example: Any = None,
@@ -32,21 +33,22 @@ def distribute(
     """Distribute ``model`` and ``optimizer`` in place, starting from trainer0's weights.
 
     Call it on every trainer, then train as with DDP. Without a plan everything is replicated.
+    ``optimizer`` may be a list of optimizers that share no parameter.
     ``example`` is one trainer's batch, as a tuple of args or a dict of kwargs; without one, a plan
     with model axes is completed at the first forward. A job of the same ``name`` is closed.
     """
-    _check_arguments(model, optimizer, name)
-    found, traced = survey(model, optimizer), outline(example)
+    _check_arguments(model, name)
+    found, traced = survey(model, checked_optimizers(model, optimizer)), outline(example)
     first = target(found, plan, comm.world().workers, None)
     uid = _agree(name, found, first)
     if traced is not None:
         traced = completing.choose_example(traced)
         first = completing.complete(found, plan, traced)
     first_values = materialise.prepare(model)
-    checks.check(found, optimizer, first)
-    ended = _make_room(name, found, optimizer)
+    checks.check(found, first)
+    ended = _make_room(name, found)
 
-    job = Job(name, uid, found, optimizer, first, traced)
+    job = Job(name, uid, found, first, traced)
     registry.add(job)
     if ended > _WORTH_COLLECTING:
         _collect_later(job)
@@ -67,14 +69,9 @@ def distribute(
     return job
 
 
-def _check_arguments(model: Any, optimizer: Any, name: Any) -> None:
+def _check_arguments(model: Any, name: Any) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not a {type(model).__name__}.")
-    if not isinstance(optimizer, Optimizer | None):
-        raise TypeError(
-            f"optimizer must be a torch.optim.Optimizer or None, not a {type(optimizer).__name__}. "
-            "The call is nbdist.distribute(model, optimizer, plan)."
-        )
     if not isinstance(name, str) or not name:
         raise TypeError(f"name must be a non-empty string, not {name!r}.")
     if comm.world().rank is None:
@@ -89,15 +86,6 @@ def _check_arguments(model: Any, optimizer: Any, name: Any) -> None:
                 f"{path} is a {type(param).__name__}, which nbdist can't place. Pass a model "
                 "that is not yet sharded or quantised."
             )
-    groups = optimizer.param_groups if optimizer else ()
-    stepped = {id(param) for group in groups for param in group["params"]}
-    own = {id(param) for param in model.parameters()}
-    if stepped - own:
-        raise ValueError(
-            f"{len(stepped - own)} of the optimizer's {len(stepped)} parameters are not in this "
-            "model, so their gradients would not be averaged. Build the optimizer from "
-            "model.parameters(), and register any further parameter on the model."
-        )
 
 
 def _agree(name: str, found: Survey, first: Target) -> str:
@@ -122,7 +110,7 @@ def _agree(name: str, found: Survey, first: Target) -> str:
     return uids[0]
 
 
-def _make_room(name: str, found: Survey, optimizer: Optimizer | None) -> int:
+def _make_room(name: str, found: Survey) -> int:
     """Close the jobs that this one takes over from. Those whose model lives on keep its weights.
 
     Returns the size of the model that is given up, if one is.
@@ -139,7 +127,7 @@ def _make_room(name: str, found: Survey, optimizer: Optimizer | None) -> int:
                     f"This model shares parameters with job {job.name!r}. Close that job, or put "
                     "both models in one nn.ModuleDict and distribute that."
                 )
-            if optimizer is not None and job.optimizer is optimizer:
+            if not found.reaches.keys().isdisjoint(job.optimizers):
                 raise ValueError(
                     f"Job {job.name!r} uses this optimizer. Give each job its own, or put both "
                     "models in one nn.ModuleDict and distribute that."

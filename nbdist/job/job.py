@@ -1,4 +1,4 @@
-"""A model and its optimizer, distributed under a plan."""
+"""A model and its optimizers, distributed under a plan."""
 
 import zlib
 from collections import Counter
@@ -39,18 +39,15 @@ class Job:
     Call `apply`, `gathered`, `save`, `save_pretrained`, `load` and `close` on every trainer.
     """
 
-    def __init__(
-        self, name: str, uid: str, found: Survey, optimizer: Any, first: Target, example: Any
-    ) -> None:
-        self.name, self.model, self.optimizer, self.reach = (
-            name,
-            found.model,
-            optimizer,
-            found.reach,
-        )
+    def __init__(self, name: str, uid: str, found: Survey, first: Target, example: Any) -> None:
+        self.name, self.model, self._reaches = name, found.model, found.reaches
+        self.optimizers = tuple(found.reaches)
         self.info: JobInfo | None = None
         """The plan in force as plain data, which other threads may read."""
-        self.state = state = JobState(name, uid, found.model, optimizer, plan=first.resolved.plan)
+        self.state = state = JobState(
+            name, uid, found.model, self.optimizers, plan=first.resolved.plan
+        )
+        state.index_optimizers()
         self.unsharded = unsharded = UnshardedCache()
         self.mesh_store = mesh_store = MeshStore(state, unsharded)
         self._stores: dict[str, Store] = {}
@@ -68,9 +65,11 @@ class Job:
             state, mesh_store, unsharded, axes, example, self._prepare_forward, self.detach
         )
         self.stepper = None
-        if optimizer is not None:
+        if self.optimizers:
             hooks = self._settle, self.forward.stepped
-            self.stepper = Stepper(state, mesh_store, unsharded, self.agreement, self.reach, *hooks)
+            self.stepper = Stepper(
+                state, mesh_store, unsharded, self.agreement, self._reaches, *hooks
+            )
         handler_for = partial(SlotHandler, state, unsharded, self.gradients, axes.is_active)
         self.mover = Mover(
             state, self.agreement, first, self._store_for, handler_for, self._quiesce, self._rehook
@@ -86,8 +85,13 @@ class Job:
         raise TypeError("A Job stays on its trainer. Pull its model, or job.state_dict().")
 
     @property
+    def optimizer(self) -> Any:
+        """The optimizer, or None. Several come as a list."""
+        return list(self.optimizers) if self.optimizers[1:] else next(iter(self.optimizers), None)
+
+    @property
     def step(self) -> int:
-        """How many optimizer steps this trainer has taken."""
+        """How many steps this trainer has taken. One ends when all optimizers have stepped."""
         return self.state.step
 
     @step.setter
@@ -119,7 +123,7 @@ class Job:
         self.state.check_open()
         if self.state.phase or self.unsharded.pinned:
             raise PlanError("A plan can't change inside forward, backward or job.gathered().")
-        found = survey(self.model, self.optimizer, self.reach)
+        found = self.survey()
         if list(map(id, found.params)) != [id(slot.param) for slot in self.state.slots]:
             raise PlanError(
                 "The model's parameters have changed since nbdist.distribute(). Call that again."
@@ -131,7 +135,7 @@ class Job:
             raise PlanError("The trainers were given different plans. Give each the same one.")
         if new.resolved.mesh.count(new.resolved.mesh.model) > 1:
             new = completing.complete(found, plan, completing.choose_example(self.forward.example))
-        checks.check(found, self.optimizer, new)
+        checks.check(found, new)
         self.place(found, new)
 
     def log(self, **values: Any) -> None:
@@ -239,6 +243,10 @@ class Job:
 
         return Checkpointer(self.state, self.mover)
 
+    def survey(self) -> Survey:
+        """The model and its optimizers as they are now."""
+        return survey(self.model, self.optimizers, self._reaches)
+
     def place(self, found: Survey, new: Target) -> None:
         """*Together.* Put a checked plan in force."""
 
@@ -299,8 +307,8 @@ class Job:
             if slot.info.kind == "table":
                 empty = torch.empty(0, dtype=slot.param.dtype, device=slot.param.device)
                 parameter.fill(slot, empty, None)
-                if self.optimizer:
-                    self.optimizer.state.pop(slot.param, None)
+                if optimizer := self.state.optimizer_of(slot):
+                    optimizer.state.pop(slot.param, None)
 
     def _prepare_forward(self) -> None:
         self._metered.publish()

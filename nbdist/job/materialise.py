@@ -55,8 +55,8 @@ def materialise(state: JobState, mover: Mover, target: Target, values: FirstValu
                 tensor.put(value)
                 continue
             slot.param.data = value
-            if state.optimizer and state.optimizer.state.get(slot.param):
-                state.optimizer.state[slot.param] = fresh_state(state.optimizer, slot.param, value)
+            if (optimizer := state.optimizer_of(slot)) and optimizer.state.get(slot.param):
+                optimizer.state[slot.param] = fresh_state(optimizer, slot.param, value)
             moving.append(slot)
         del value
         mover.quiesce()

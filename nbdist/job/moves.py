@@ -53,6 +53,7 @@ class Mover:
     ) -> None:
         """*Together.* Give ``slots`` their placements in ``target``. ``then`` ends the switch."""
         state, resolved, placements = self._state, target.resolved, target.placements
+        state.index_optimizers()
         stores = {
             slot: self._store_for(slot, placements[slot.name])
             for slot in slots
@@ -82,8 +83,8 @@ class Mover:
         state = self._state
         for slot, store in stores.items():
             slot.store.release(slot)
-            if state.optimizer:
-                state.optimizer.state.pop(slot.param, None)
+            if optimizer := state.optimizer_of(slot):
+                optimizer.state.pop(slot.param, None)
             slot.store, slot.placement = store, target.placements[slot.name]
             store.adopt(slot)
             if slot.intercepted:

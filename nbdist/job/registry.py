@@ -117,6 +117,8 @@ def _recover_job(job: Job, replaced: frozenset[str]) -> None:
         return
     job.backward.reset()
     job.forward.reset()
+    if job.stepper:
+        job.stepper.recover()
     for store in job.state.stores:
         store.abandon()
         try:

@@ -1,22 +1,26 @@
-"""What runs in place of ``optimizer.step()``."""
+"""What runs in place of an optimizer's update."""
 
 import warnings
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from types import MethodType
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from nbdist import comm
-from nbdist._torch import autograd
+from nbdist._torch.optimizers import StepInterposer
 from nbdist.job.handler import HeldState
-from nbdist.plan import PlanError, Served
+from nbdist.job.step_count import StepCounter
+from nbdist.plan import Layout, PlanError, Served
 from nbdist.sharding import coordinator, parameter
 from nbdist.sharding.agreement import Agreement
 from nbdist.sharding.mesh_store import MeshStore
+from nbdist.sharding.owners import OwnedTensors, owners
 from nbdist.sharding.reshard import movers
 from nbdist.sharding.state import JobState
 from nbdist.sharding.store import ParamGroup, Slot
@@ -24,7 +28,10 @@ from nbdist.sharding.unsharded import UnshardedCache
 
 
 class Stepper:
-    """``settle`` hands the stores what the job's hooks hold. ``stepped`` follows each step."""
+    """``settle`` hands the stores what the job's hooks hold. ``stepped`` follows each step.
+
+    Only the update itself sees shards. Hooks, and whatever wraps ``step``, see whole tensors.
+    """
 
     def __init__(
         self,
@@ -32,67 +39,59 @@ class Stepper:
         mesh_store: MeshStore,
         unsharded: UnshardedCache,
         agreement: Agreement,
-        reach: str,
+        reaches: Mapping[Optimizer, str],
         settle: Callable[[], None],
         stepped: Callable[[], None],
     ) -> None:
         self._state, self._mesh_store, self._unsharded = state, mesh_store, unsharded
-        self._agreement, self._reach = agreement, reach
+        self._agreement, self._reaches = agreement, reaches
         self._settle, self._stepped = settle, stepped
-        optimizer = state.optimizer
-        self._inner = optimizer.step
-        self._warned = self._removed = False
-        self._known = 0
-        self._held: list[Slot] = []
-
-        def step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-            return self._inner(*args, **kwargs) if self._removed else self._step(args, kwargs)
-
-        # A scheduler marks the step that it has wrapped, and wraps only bound methods.
-        vars(step).update(getattr(self._inner, "__dict__", {}))
-        optimizer.step = MethodType(step, optimizer)
-        optimizer._nbdist_managed = True
-        self._handles = [
-            optimizer.register_state_dict_post_hook(self._gather_state, prepend=True),
-            optimizer.register_load_state_dict_post_hook(self._scatter_state, prepend=True),
-        ]
+        self._counter = StepCounter(state)
+        self._warned = self._ended = False
+        self._known: dict[Optimizer, int] = {}
+        self._held: list[tuple[Slot, Optimizer]] = []
+        self._unscattered: tuple[int, OwnedTensors] | None = None
+        self._handles: list[Any] = []
+        for optimizer in state.optimizers:
+            vars(optimizer)["_nbdist_managed"] = True
+            self._handles += [
+                StepInterposer(optimizer, partial(self._step, optimizer), self._after_hooks),
+                optimizer.register_state_dict_post_hook(self._gather_state, prepend=True),
+                optimizer.register_load_state_dict_post_hook(self._scatter_state, prepend=True),
+            ]
 
     def remove(self) -> None:
-        """The step stays in place and passes calls on, since a scheduler may have wrapped it."""
-        for handle in self._handles:
-            handle.remove()
-        self._state.optimizer._nbdist_managed = False
-        self._removed = True
+        while self._handles:
+            self._handles.pop().remove()
+        for optimizer in self._state.optimizers:
+            vars(optimizer)["_nbdist_managed"] = False
 
-    def _step(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        state, optimizer = self._state, self._state.optimizer
-        state.check_open()
+    def recover(self) -> None:
+        """*Together.* Deliver what owners have computed, and forget a step that is half taken."""
+        self._ended = False
+        self._state.stepped.clear()
+        version, owned = self._unscattered or (0, None)
+        if owned is not None and owned.wholes and version == self._state.version:
+            owned.scatter(self._agreement, "an interrupted step")
+        self._unscattered = None
+
+    def _step(
+        self, optimizer: Optimizer, update: Callable[..., Any], *given: Any, **kwargs: Any
+    ) -> Any:
+        self._state.check_open()
         if self._unsharded.pinned:
             raise RuntimeError("optimizer.step() can't run inside job.gathered(). Leave it first.")
-        # The user's hooks run out here, where they see whole tensors and not shards.
-        before, after = autograd.step_hooks(optimizer)
-        args = (optimizer, *args)
-        for hook in before:
-            args, kwargs = hook(optimizer, args, kwargs) or (args, kwargs)
-        result = self._update(list(args[1:]), dict(kwargs))
-        for hook in after:
-            hook(optimizer, args, kwargs)
-        self._stepped()
-        return result
-
-    def _update(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        state = self._state
+        self._state.run_after_step()
+        args, results = list(given), []
         closure = args[0] if args and callable(args[0]) else kwargs.get("closure")
-        results = []
 
         def local_step() -> None:
-            with autograd.step_hooks_lifted(state.optimizer):
-                results.append(self._inner(*args, **kwargs))
+            results.append(update(*args, **kwargs))
 
-        if closure is not None and self._reach == "model":
+        if closure is not None and self._reaches[optimizer] == "model":
             # Such as L-BFGS. It calls the closure as it likes, so this can't be shielded.
             local_step()
-            self._commit(lambda: None)
+            self._commit(optimizer, lambda: None)
             return results[0]
         if closure is not None:
             with torch.enable_grad():
@@ -101,18 +100,28 @@ class Stepper:
                 kwargs["closure"] = lambda: loss
             else:
                 args[0] = lambda: loss
-        self._commit(local_step)
+        self._commit(optimizer, local_step)
         return results[0]
 
-    def _commit(self, local_step: Callable[[], None]) -> None:
+    def _after_hooks(self) -> None:
+        ended, self._ended = self._ended, False
+        if ended:
+            if self._state.autosave is not None:
+                self._state.autosave()
+            self._stepped()
+
+    def _commit(self, optimizer: Optimizer, local_step: Callable[[], None]) -> None:
         state = self._state
         self._settle()
-        skipped = self._unscale_for_fused()
-        groups = state.groups()
-        if sum(len(group.slots) for group in groups) != self._known:
-            self._check_added(groups)
+        groups = state.groups(optimizer)
+        slots = [slot for group in groups for slot in group.slots]
+        if len(slots) != self._known.get(optimizer):
+            self._check_added(optimizer, slots)
             self.mark_held_state()
-        amp = {k: v for k, v in vars(state.optimizer).items() if k in ("grad_scale", "found_inf")}
+        skipped = self._unscale_for_fused(optimizer, slots)
+        amp = {k: v for k, v in vars(optimizer).items() if k in ("grad_scale", "found_inf")}
+        what, ends_step = self._describe(optimizer), self._counter.would_end(optimizer)
+        owned = self._gather_on_owners(optimizer, slots, what)
 
         def compare(fingerprints: list[int]) -> None:
             if len(set(fingerprints)) > 1:
@@ -120,34 +129,61 @@ class Stepper:
             groups[:] = _broadcast_device_options(groups)
 
         def change() -> None:
+            self._unscattered = owned and (state.version, owned)
             for store in state.stores if not skipped else ():
                 store.commit(state.step, groups)
-            held = [slot.param for slot in state.intercepted]
-            with self._using(groups, amp), parameter.suspended(held), self._mesh_store.exposed():
+            for store in state.stores if ends_step else ():
+                store.end_step()
+            held = [slot.param for slot, holder in self._held if holder is optimizer]
+            exposed = self._mesh_store.exposed(optimizer, owned.wholes if owned else {})
+            with _using(optimizer, groups, amp), parameter.suspended(held), exposed:
                 local_step()
-            state.set_step(state.step + 1)
+            self._counter.count(optimizer, ends_step)
 
         if state.lockstep:
-            what = f"optimizer.step() of job {state.name!r}"
             self._agreement.commit(what, change, _fingerprint(groups), compare)
         else:
             with comm.shield():
                 change()
+        if owned is not None:
+            owned.scatter(self._agreement, what)
+        self._unscattered, self._ended = None, ends_step
 
-    def _unscale_for_fused(self) -> bool:
+    def _describe(self, optimizer: Optimizer) -> str:
+        every = self._state.optimizers
+        which = f" of {type(optimizer).__name__} (optimizers[{every.index(optimizer)}])"
+        return f"optimizer.step(){which * (len(every) > 1)} of job {self._state.name!r}"
+
+    def _gather_on_owners(
+        self, optimizer: Optimizer, slots: list[Slot], what: str
+    ) -> OwnedTensors | None:
+        shards, state = self._mesh_store.shards, self._state
+        if self._reaches[optimizer] == "element" or shards.keys().isdisjoint(slots):
+            return None
+        own = [slot.index for slot in slots if slot in shards and shards[slot].grad is not None]
+        if any(theirs != own for theirs in coordinator.together(what, own)):
+            raise RuntimeError(
+                f"The trainers disagree about which tensors have a gradient at {what}. Call "
+                "zero_grad() alike on all of them."
+            )
+        due = [state.slots[index] for index in own]
+        others = [slot for slot in shards if slot.info.requires_grad and not slot.info.elementwise]
+        owner = owners({slot.info for slot in (*due, *others)}, movers().size)
+        return OwnedTensors(self._mesh_store, due, owner)
+
+    def _unscale_for_fused(self, optimizer: Optimizer, slots: list[Slot]) -> bool:
         """`GradScaler` leaves unscaling and skipping to a fused optimizer; servers need both."""
-        state = self._state
-        found_inf = getattr(state.optimizer, "found_inf", None)
-        served = [slot for slot in state.intercepted if slot.store is not self._mesh_store]
-        if found_inf is None or not served:
+        found_inf = getattr(optimizer, "found_inf", None)
+        if found_inf is None:
             return False
-        scale = getattr(state.optimizer, "grad_scale", None)
-        if scale is not None:
+        served = [slot for slot in slots if slot.store is not self._mesh_store]
+        scale = getattr(optimizer, "grad_scale", None)
+        if served and scale is not None:
             factor = 1 / float(scale)
             for slot in served:
                 if slot.store.has_grad(slot):
                     slot.store.scale_grad(slot, factor)
-        return bool(found_inf)
+        return bool(served and found_inf)
 
     def _follow_trainer0(self, groups: list[ParamGroup]) -> list[ParamGroup]:
         mine = [{k: _plain(v) for k, v in group.options.items()} for group in groups]
@@ -166,29 +202,7 @@ class Stepper:
                 stacklevel=2,
             )
         pairs = zip(groups, changes, strict=True)
-        return [ParamGroup(group.options | change, group.slots) for group, change in pairs]
-
-    @contextmanager
-    def _using(self, groups: list[ParamGroup], amp: dict[str, Any]) -> Iterator[None]:
-        """Give the optimizer the options that were voted on, which a late commit needs too."""
-        optimizer = self._state.optimizer
-        swapped = [
-            (live, key, live.get(key), value)
-            for live, group in zip(optimizer.param_groups, groups, strict=True)
-            for key, value in group.options.items()
-            if live.get(key) is not value
-        ]
-        missing = amp.keys() - vars(optimizer).keys()
-        vars(optimizer).update(amp)
-        for live, key, _, value in swapped:
-            live[key] = value
-        try:
-            yield
-        finally:
-            for live, key, own, _ in swapped:
-                live[key] = own
-            for key in missing:
-                delattr(optimizer, key)
+        return [replace(group, options=group.options | change) for group, change in pairs]
 
     def _gather_state(self, optimizer: Any, saved: dict[str, Any]) -> None:
         entries = saved["state"]
@@ -198,38 +212,75 @@ class Stepper:
                 del entries[key]
 
     def _scatter_state(self, optimizer: Any) -> None:
-        state = self._state
-        for slot in state.intercepted:
-            slot.store.write_state(slot, dict(optimizer.state.pop(slot.param, {})))
+        for group in self._state.groups(optimizer):
+            for slot in (slot for slot in group.slots if slot.intercepted):
+                slot.store.write_state(slot, dict(optimizer.state.pop(slot.param, {})))
+                optimizer.state[slot.param] = HeldState(self._state, slot)
         self.mark_held_state()
 
     def mark_held_state(self) -> None:
-        state = self._state
-        slots = [slot for group in state.groups() for slot in group.slots]
-        self._known = len(slots)
-        self._held = [slot for slot in slots if slot.intercepted]
-        for slot in self._held:
-            state.optimizer.state[slot.param] = HeldState(state, slot)
+        state, self._held = self._state, []
+        state.index_optimizers()
+        for optimizer in state.optimizers:
+            slots = [slot for group in state.groups(optimizer) for slot in group.slots]
+            self._known[optimizer] = len(slots)
+            self._held += [(slot, optimizer) for slot in slots if slot.intercepted]
+        for slot, optimizer in self._held:
+            optimizer.state[slot.param] = HeldState(state, slot)
 
     def take_replaced_state(self) -> None:
         """Follow ``optimizer.state.clear()``, and entries that the user has removed or set."""
-        entries = self._state.optimizer.state
-        for slot in self._held:
+        for slot, optimizer in self._held:
+            entries = optimizer.state
             if type(entries.get(slot.param)) is not HeldState:
                 slot.store.write_state(slot, dict(entries.get(slot.param, {})))
                 entries[slot.param] = HeldState(self._state, slot)
 
-    def _check_added(self, groups: list[ParamGroup]) -> None:
-        """``add_param_group`` may have given the optimizer a tensor that the plan has split."""
-        state = self._state
-        for slot in (slot for group in groups for slot in group.slots):
-            whole = isinstance(slot.placement, Served) and len(slot.placement.blocks) == 1
-            suits = self._reach == "element" or (self._reach == "tensor" and whole)
-            if slot.intercepted and not suits:
+    def _check_added(self, optimizer: Optimizer, slots: list[Slot]) -> None:
+        """``add_param_group`` may have given the optimizer a tensor that it can't update there."""
+        name, reach = type(optimizer).__name__, self._reaches[optimizer]
+        others = (group for group in self._state.groups() if group.optimizer is not optimizer)
+        taken = {slot for group in others for slot in group.slots}
+        for slot in slots:
+            if slot in taken:
+                raise ValueError(f"{slot.name} is in two of the job's optimizers. Keep it in one.")
+            where = slot.placement
+            whole = isinstance(where, Layout) or (
+                isinstance(where, Served) and len(where.blocks) == 1
+            )
+            placed_without = self._state.optimizer_of(slot) is not optimizer
+            if isinstance(where, Served) and placed_without and len(self._reaches) > 1:
                 raise PlanError(
-                    f"{type(state.optimizer).__name__} is not element-wise, so it can't update "
-                    f"{slot.name} where that is now. Replicate it first, with job.apply()."
+                    f"{slot.name} went to its server before it was given to {name}. Replicate it "
+                    "with job.apply(), and then place it there again."
                 )
+            if slot.intercepted and not (reach == "element" or (reach == "tensor" and whole)):
+                raise PlanError(
+                    f"{name} is not element-wise, so it can't update {slot.name} where that is "
+                    "now. Replicate it first, with job.apply()."
+                )
+
+
+@contextmanager
+def _using(optimizer: Optimizer, groups: list[ParamGroup], amp: dict[str, Any]) -> Iterator[None]:
+    """Give the optimizer the options that were voted on, which a late commit needs too."""
+    swapped = [
+        (live, key, live.get(key), value)
+        for live, group in zip(optimizer.param_groups, groups, strict=True)
+        for key, value in group.options.items()
+        if live.get(key) is not value
+    ]
+    missing = amp.keys() - vars(optimizer).keys()
+    vars(optimizer).update(amp)
+    for live, key, _, value in swapped:
+        live[key] = value
+    try:
+        yield
+    finally:
+        for live, key, own, _ in swapped:
+            live[key] = own
+        for key in missing:
+            delattr(optimizer, key)
 
 
 def _broadcast_device_options(groups: list[ParamGroup]) -> list[ParamGroup]:
@@ -239,7 +290,7 @@ def _broadcast_device_options(groups: list[ParamGroup]) -> list[ParamGroup]:
         copies = {key: value.clone() for key, value in group.options.items() if _on_device(value)}
         for copy in copies.values():
             movers().broadcast(copy, 0, None).wait()
-        followed.append(ParamGroup(group.options | copies, group.slots) if copies else group)
+        followed.append(replace(group, options=group.options | copies) if copies else group)
     return followed
 
 

@@ -1,13 +1,14 @@
 """Describe a model as plain data, and work out where a plan puts each of its parameters."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
 from nbdist import spmd
+from nbdist._torch.optimizers import is_patched
 from nbdist.plan import Layout, ParamInfo, Placement, Plan, PlanError, Resolved, Workers, resolve
 from nbdist.ps import optimizers
 from nbdist.ps.remote import with_remote_modules
@@ -15,23 +16,60 @@ from nbdist.ps.remote import with_remote_modules
 
 @dataclass(frozen=True)
 class Survey:
-    """What planning needs to know about a model and its optimizer. It reads no values."""
+    """What planning needs to know about a model and its optimizers. It reads no values."""
 
     model: nn.Module
     params: tuple[nn.Parameter, ...]
     owners: tuple[nn.Module, ...]
     infos: tuple[ParamInfo, ...]
     modules: tuple[str, ...]
-    reach: str
-    """How far one element's update looks: see `nbdist.ps.optimizers.reach`."""
-    optimized: frozenset[str]
-    optimizer_name: str
+    reaches: Mapping[Optimizer, str]
+    """For each optimizer, how far one element's update looks: see `nbdist.ps.optimizers.reach`."""
+    unplaceable: Mapping[str, str]
+    """The parameters that their optimizer needs replicated, each with the reason and a remedy."""
 
 
-def survey(model: nn.Module, optimizer: Optimizer | None, reach: str | None = None) -> Survey:
-    reach = reach or ("element" if optimizer is None else optimizers.reach(optimizer))
-    groups = optimizer.param_groups if optimizer else ()
-    optimized = {id(param) for group in groups for param in group["params"]}
+def checked_optimizers(model: nn.Module, given: Any) -> tuple[Optimizer, ...]:
+    """One optimizer, a list of them or None, as a tuple. Raises if they don't suit ``model``."""
+    listed = isinstance(given, list | tuple)
+    every = tuple(given) if listed else () if given is None else (given,)
+    for one in every:
+        if not isinstance(one, Optimizer):
+            raise TypeError(
+                "optimizer must be a torch.optim.Optimizer, a list of them or None, not a "
+                f"{'list with a ' * listed}{type(one).__name__}. The call is "
+                "nbdist.distribute(model, optimizer, plan)."
+            )
+    names = {id(param): name for name, param in model.named_parameters()}
+    holders: dict[int, int] = {}
+    for position, one in enumerate(every):
+        stepped = _parameter_ids(one)
+        if foreign := stepped - names.keys():
+            raise ValueError(
+                f"{len(foreign)} of the optimizer's {len(stepped)} parameters are not in this "
+                "model, so their gradients would not be averaged. Build the optimizer from "
+                "model.parameters(), and register any further parameter on the model."
+            )
+        if shared := next((key for key in names if key in stepped and key in holders), None):
+            raise ValueError(
+                f"{names[shared]} is in optimizers {holders[shared]} and {position} of the list, "
+                "but a parameter is placed with the state of one optimizer. Keep it in one."
+            )
+        holders |= dict.fromkeys(stepped, position)
+    return every
+
+
+def _parameter_ids(optimizer: Optimizer) -> set[int]:
+    return {id(param) for group in optimizer.param_groups for param in group["params"]}
+
+
+def survey(
+    model: nn.Module, every: Sequence[Optimizer], known: Mapping[Optimizer, str] | None = None
+) -> Survey:
+    """``known`` are the reaches that an earlier survey has found."""
+    reaches = known or {one: "model" if is_patched(one) else optimizers.reach(one) for one in every}
+    holders = {key: one for one in every for key in _parameter_ids(one)}
+    reach_of = {key: reaches[one] for key, one in holders.items()}
     modules = dict(model.named_modules(remove_duplicate=False))
     names: dict[int, tuple[nn.Parameter, list[str]]] = {}
     for name, param in model.named_parameters(remove_duplicate=False):
@@ -49,13 +87,29 @@ def survey(model: nn.Module, optimizer: Optimizer | None, reach: str | None = No
                 itemsize=param.itemsize,
                 requires_grad=param.requires_grad,
                 kind=_kind(users),
-                splittable=reach == "element" or id(param) not in optimized,
+                splittable=reach_of.get(id(param)) != "model",
+                elementwise=reach_of.get(id(param), "element") == "element",
             )
         )
     params = tuple(param for param, _ in names.values())
-    stepped = frozenset(i.name for i, p in zip(infos, params, strict=True) if id(p) in optimized)
-    name = type(optimizer).__name__
-    return Survey(model, params, tuple(owners), tuple(infos), tuple(modules), reach, stepped, name)
+    pairs = zip(infos, params, strict=True)
+    reasons = {
+        i.name: _why_replicated(i.name, holders[id(p)]) for i, p in pairs if not i.splittable
+    }
+    return Survey(model, params, tuple(owners), tuple(infos), tuple(modules), reaches, reasons)
+
+
+def _why_replicated(name: str, optimizer: Optimizer) -> str:
+    kind = type(optimizer).__name__
+    if is_patched(optimizer):
+        return (
+            f"{kind}.step has been patched, and may read any tensor, so {name} must be replicated. "
+            "Wrap optimizer.step, or register a step hook, instead of patching the class."
+        )
+    return (
+        f"{kind} reads across parameters, so {name} must be replicated. "
+        "Remove its pin, or use an optimizer that updates each tensor on its own."
+    )
 
 
 def _kind(users: Sequence[nn.Module]) -> Any:
@@ -93,7 +147,9 @@ def target(
     ``example`` is from `spmd.abstract`. A `spmd.Tracer` saves tracing again for each plan.
     """
     plan = with_remote_modules(found.model, plan)
-    resolved = resolve(plan, found.infos, found.modules, workers)
+    # Pins are refused below, where the optimizer can be named.
+    infos = [replace(i, splittable=True) if i.name in found.unplaceable else i for i in found.infos]
+    resolved = resolve(plan, infos, found.modules, workers)
     mesh = resolved.mesh
     placements: dict[str, Placement] = {
         info.name: resolved.pins.get(info.name) or Layout.replicated(len(info.shape))
@@ -104,18 +160,7 @@ def target(
         whole = [info.name for info in found.infos if not info.splittable or info.kind != "dense"]
         completion = spmd.complete(found.model, resolved, example, tracer, whole)
         placements |= completion.layouts
-    for name, placement in placements.items() if found.reach == "model" else ():
-        replicated = isinstance(placement, Layout) and mesh.count(placement.axes) == 1
-        if name in found.optimized and not replicated:
-            raise PlanError(
-                f"{found.optimizer_name} reads across parameters, so {name} must be replicated. "
-                "Remove its pin, or use an optimizer that updates each tensor on its own."
-            )
-    for info in found.infos:
-        placement = placements[info.name]
-        if not info.splittable and isinstance(placement, Layout) and mesh.count(placement.axes) > 1:
-            raise PlanError(
-                f"{found.optimizer_name} is not element-wise, so {info.name} can't be split as "
-                f'{placement.spec}. Pin it to "replicate", or use an element-wise optimizer.'
-            )
+    for name, reason in found.unplaceable.items():
+        if not isinstance(where := placements[name], Layout) or mesh.count(where.axes) > 1:
+            raise PlanError(reason)
     return Target(resolved, placements, completion)

@@ -25,7 +25,8 @@ Seats = dict[str, list[int]]
 
 def cut(param: ParamInfo, servers: int, min_block: int) -> list[tuple[int, int]]:
     """Row ranges: at most one a server, and none under ``min_block`` elements unless it is all."""
-    most = min(servers, param.rows, param.numel // min_block) if param.splittable else 1
+    cut = param.splittable and param.elementwise
+    most = min(servers, param.rows, param.numel // min_block) if cut else 1
     for parts in range(most, 1, -1):
         ranges = [chunk(param.rows, parts, index) for index in range(parts)]
         ranges = [(start, stop) for start, stop in ranges if start < stop]

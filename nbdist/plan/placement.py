@@ -47,7 +47,8 @@ class ParamInfo:
     """All that planning knows about a parameter.
 
     ``name`` is its first name in ``named_parameters()``, and ``aliases`` are all of them. It is not
-    ``splittable`` if its optimizer is not element-wise.
+    ``elementwise`` if its optimizer looks at more than one element: on servers it is then one
+    block. It is not ``splittable`` if that optimizer looks at other tensors too.
     """
 
     name: str
@@ -58,6 +59,7 @@ class ParamInfo:
     requires_grad: bool = True
     kind: Literal["dense", "sparse", "table"] = "dense"
     splittable: bool = True
+    elementwise: bool = True
 
     @property
     def numel(self) -> int:

@@ -61,8 +61,17 @@ def account(step: PlannedStep) -> Memory:
             held += rows * prod(info.shape[1:]) * per_element + fixed
             if info.kind == "sparse" and fixed[1]:  # the gradient's rows spread over the blocks
                 held[1] -= fixed[1] - fixed[1] * rows // info.rows
-    working = _activations(step) + _gathered(step) + borrowed + sum(step.buffers.values())
+    passes = _activations(step) + _gathered(step) + borrowed
+    working = max(passes, _owned(step)) + sum(step.buffers.values())
     return Memory(trainers, dict(elsewhere), working)
+
+
+def _owned(step: PlannedStep) -> int:
+    """The most bytes that a trainer holds to update whole tensors, once backward is over."""
+    held: dict[int, int] = defaultdict(int)
+    for info, owner in step.owners.items():
+        held[owner] += 2 * info.nbytes + info.numel * step.state(info).per_element
+    return max(held.values(), default=0)
 
 
 def _gathered(step: PlannedStep) -> int:

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -26,25 +26,28 @@ class State(NamedTuple):
 
     idle: StateSize = StateSize()
     stepped: StateSize = StateSize()
+    optimizer: int = 0
+    """Its position among the job's."""
 
 
 def measure(
-    optimizer: optim.Optimizer | None, params: Sequence[nn.Parameter], infos: Sequence[ParamInfo]
+    optimizers: Iterable[optim.Optimizer],
+    params: Sequence[nn.Parameter],
+    infos: Sequence[ParamInfo],
 ) -> dict[str, State]:
-    """The state of each parameter that ``optimizer`` updates. The optimizer is left as it is."""
-    if optimizer is None:
-        return {}
-    recipe = Recipe.of(optimizer)
+    """The state of each parameter that an optimizer updates. Optimizers are left as they are."""
     by_id = {id(param): info for param, info in zip(params, infos, strict=True)}
     states = {}
-    for group in optimizer.param_groups:
-        known: dict[tuple[Any, ...], State] = {}
-        for info in (by_id[id(param)] for param in group["params"] if id(param) in by_id):
-            shape = (3,) * max(len(info.shape), 1) if info.splittable else info.shape
-            key = shape, getattr(torch, info.dtype), info.kind != "dense", info.splittable
-            if key not in known:
-                known[key] = _probe(recipe, group, *key)
-            states[info.name] = known[key]
+    for position, optimizer in enumerate(optimizers):
+        recipe = Recipe.of(optimizer)
+        for group in optimizer.param_groups:
+            known: dict[tuple[Any, ...], State] = {}
+            for info in (by_id[id(param)] for param in group["params"] if id(param) in by_id):
+                shape = (3,) * max(len(info.shape), 1) if info.elementwise else info.shape
+                key = shape, getattr(torch, info.dtype), info.kind != "dense"
+                if key not in known:
+                    known[key] = _probe(recipe, group, *key)._replace(optimizer=position)
+                states[info.name] = known[key]
     return states
 
 
@@ -54,7 +57,6 @@ def _probe(
     shape: tuple[int, ...],
     dtype: torch.dtype,
     sparse: bool,
-    elementwise: bool,
 ) -> State:
     if not (dtype.is_floating_point or dtype.is_complex):
         return State()
@@ -68,17 +70,17 @@ def _probe(
     ):
         param = torch.ones(shape, dtype=dtype, device=device, requires_grad=True)
         copy = recipe.build([param], options)
-        idle = _size(copy.state.get(param, {}), param, elementwise)
+        idle = _size(copy.state.get(param, {}), param)
         grad = torch.ones_like(param)
         param.grad = grad.to_sparse(1) if sparse and isinstance(copy, optim.SparseAdam) else grad
         with contextlib.suppress(Exception):
             copy.step(lambda: torch.ones(())) if isinstance(copy, optim.LBFGS) else copy.step()
-        return State(idle, _size(copy.state.get(param, {}), param, elementwise))
+        return State(idle, _size(copy.state.get(param, {}), param))
 
 
-def _size(state: Mapping[str, Any], param: Tensor, elementwise: bool) -> StateSize:
+def _size(state: Mapping[str, Any], param: Tensor) -> StateSize:
     tensors = [entry for entry in state.values() if isinstance(entry, Tensor)]
-    cut = [elementwise and tensor.shape == param.shape for tensor in tensors]
+    cut = [tensor.shape == param.shape for tensor in tensors]
     return StateSize(
         sum(tensor.itemsize for tensor, is_cut in zip(tensors, cut, strict=True) if is_cut),
         sum(t.numel() * t.itemsize for t, is_cut in zip(tensors, cut, strict=True) if not is_cut),

@@ -12,6 +12,7 @@ from nbdist.planner import events
 from nbdist.planner.optimizer_state import State, StateSize
 from nbdist.planner.trace import Event, StepTrace
 from nbdist.planner.work_share import work_share
+from nbdist.sharding import owners
 from nbdist.sharding.buckets import Buckets
 from nbdist.sharding.schedule import Actions, build
 
@@ -120,11 +121,22 @@ class PlannedStep:
     def exchanges(self) -> int:
         """How often the trainers wait for each other's messages, if they are in `lockstep`.
 
-        That is at the end of backward, at the step's vote, where a pass with gathers or a model
-        axis begins, and at each graph that a model axis runs forward or backward.
+        That is at the end of backward, at each optimizer's vote, where a pass with gathers or a
+        model axis begins, at each graph that a model axis runs forward or backward, and around
+        the updates on `owners`.
         """
         rounds = 0 if self.completion is None else len(self.completion.passes)
-        return 2 + bool(self.gathers or rounds) + rounds
+        votes = len({state.optimizer for state in self.states.values()}) or 1
+        on_owners = len({self.states[info.name].optimizer for info in self.owners})
+        return 1 + votes + owners.EXCHANGES * on_owners + bool(self.gathers or rounds) + rounds
+
+    @cached_property
+    def owners(self) -> dict[ParamInfo, int]:
+        """The trainer that updates each sharded tensor whose optimizer needs it whole."""
+        sharded = [info for info, layout in self.on_mesh if self.mesh.count(layout.axes) > 1]
+        whole = [info for info in sharded if info.requires_grad and not info.elementwise]
+        chosen = owners.owners(whole, self.mesh.size)
+        return {info: chosen[info.name] for info in whole if self.trains(info)}
 
     def trains(self, info: ParamInfo) -> bool:
         return info.name in self.trace.trained

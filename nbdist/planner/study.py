@@ -16,7 +16,7 @@ from nbdist import comm, spmd
 from nbdist.job import registry
 from nbdist.job.buffers import Buffers
 from nbdist.job.checks import check_placements
-from nbdist.job.survey import Survey, Target, survey, target
+from nbdist.job.survey import Survey, Target, checked_optimizers, survey, target
 from nbdist.plan import ParamInfo, Plan, PlanError, Workers
 from nbdist.planner import optimizer_state
 from nbdist.planner.explanation import Explanation
@@ -44,14 +44,13 @@ class Study:
     def __init__(
         self,
         found: Survey,
-        optimizer: Optimizer | None,
         inputs: spmd.Example | None,
         workers: Workers | None = None,
         loss: Loss | None = None,
     ) -> None:
         self.workers, self._inputs, self._loss = workers, inputs, loss
-        self.states = optimizer_state.measure(optimizer, found.params, found.infos)
-        self.has_optimizer = optimizer is not None
+        self.states = optimizer_state.measure(found.reaches, found.params, found.infos)
+        self.has_optimizer = bool(found.reaches)
         named = Buffers(found.model).named()
         self._buffers = {name: b.numel() * b.itemsize for name, b in named.items()}
         pairs = list(zip(found.infos, found.params, strict=True))
@@ -62,7 +61,7 @@ class Study:
         if comm.started():
             here = comm.world()
             self._running = here.workers.trainers, here.backend(self._for_gpus)
-        self._found = replace(found, model=skeleton(found.model), params=(), owners=())
+        self._found = replace(found, model=skeleton(found.model), params=(), owners=(), reaches={})
 
     @classmethod
     def of(
@@ -77,18 +76,13 @@ class Study:
         _check_model(model)
         if isinstance(optimizer, type) and issubclass(optimizer, Optimizer):
             optimizer = _stand_in(optimizer, model)
-        if not isinstance(optimizer, Optimizer | None):
+        if not isinstance(optimizer, Optimizer | list | tuple | None):
             raise TypeError(
-                "optimizer must be a torch.optim.Optimizer, its class or None, not a "
-                f"{type(optimizer).__name__}."
+                "optimizer must be a torch.optim.Optimizer, its class, a list of optimizers or "
+                f"None, not a {type(optimizer).__name__}."
             )
-        groups = optimizer.param_groups if optimizer else ()
-        if {id(p) for group in groups for p in group["params"]} - set(map(id, model.parameters())):
-            raise ValueError(
-                "The optimizer has parameters that are not in this model. Build it from "
-                "model.parameters()."
-            )
-        return cls(survey(model, optimizer), optimizer, _example_of(example), workers, loss)
+        found = survey(model, checked_optimizers(model, optimizer))
+        return cls(found, _example_of(example), workers, loss)
 
     @property
     def params(self) -> tuple[ParamInfo, ...]:
@@ -213,8 +207,7 @@ def study_job(name: str) -> Study | None:
     here, job = comm.world(), registry.find(name)
     if here.rank != 0:
         return None
-    found = survey(job.model, job.optimizer, job.reach)
-    return Study(found, job.optimizer, job.forward.example, here.workers)
+    return Study(job.survey(), job.forward.example, here.workers)
 
 
 def _check_model(model: Any) -> None:

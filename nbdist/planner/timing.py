@@ -99,6 +99,8 @@ def _optimizer(step: PlannedStep, hardware: Hardware) -> float:
         if blocks := getattr(where, "blocks", None):
             geo = step.plan.ps_mode == "geo"
             parts = [("trainer0" if geo else b.device.worker, info.block_bytes(b)) for b in blocks]
+        elif info in step.owners:
+            parts = [("trainer0", info.nbytes / len(set(step.owners.values())))]
         else:
             parts = [("trainer0", shards.elements(where, info.shape, step.mesh)[0] * info.itemsize)]
         for worker, size in parts:
@@ -178,12 +180,15 @@ def _model_axes(step: PlannedStep, network: _Network) -> float:
 
 
 def _exchanges(step: PlannedStep, network: _Network) -> float:
-    """The step's blocking exchanges, and trainer0's broadcast of its buffers."""
+    """The step's blocking exchanges, the broadcast of buffers, and transfers to owners."""
     everyone = network.along(tuple(step.mesh.sizes))
     if not step.lockstep:
         return 0.0
     spread = sum(step.buffers.values()) / network.hardware.bandwidth * ceil(log2(len(everyone)))
     spread += network.hardware.call_time * (bool(step.buffers) and len(everyone) > 1)
+    for info in step.owners:  # to its owner and back, one tensor at a time
+        size = 3 * info.nbytes + 2 * info.numel * step.state(info).per_element
+        spread += size / network.hardware.bandwidth + 5 * network.hardware.call_time
     return step.exchanges * network.exchange(everyone) + spread
 
 

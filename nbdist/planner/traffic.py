@@ -22,6 +22,7 @@ def predict(step: PlannedStep, memory: Mapping[str, Mapping[str, int]], backend:
     builder.model_axes()
     builder.gradients()
     builder.buffers()
+    builder.owners()
     builder.servers()
     return builder.prediction.build(memory)
 
@@ -85,6 +86,21 @@ class _TrafficBuilder:
         if self._step.lockstep and self._step.trace.trained:
             label = Label("other", "backward", tuple(self._step.buffers.items()))
             self._collective("broadcast", shards.groups(self._mesh, self._everyone), label)
+
+    def owners(self) -> None:
+        step, count = self._step, self._mesh.size
+        for info, owner in step.owners.items():
+            spread = tiles.tiles_of(step.buckets.params[info.name][1], info.shape, self._mesh)
+            whole = tiles.whole_on([owner], info.shape, count)
+            both = {"parameter": info.itemsize, "optimizer": step.state(info).per_element}
+            ways = (spread, whole, both | {"gradient": info.itemsize}), (whole, spread, both)
+            for old, new, rates in ways:
+                moves = (m for m in tiles.transfers(old, new) if m.sender != m.receiver)
+                if rows := [(m.sender, m.receiver, m.elements) for m in moves]:
+                    src, dst, elements = np.array(rows).T
+                    for kind in filter(rates.__getitem__, rates):
+                        label, size = Label(kind, "update", ()), elements * rates[kind]
+                        self._direct(label, info.name, "send", src, dst, size)
 
     def servers(self) -> None:
         for phase, kind, tensor, op, holder, size, estimated in served.exchanges(self._step):

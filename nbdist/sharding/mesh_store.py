@@ -1,6 +1,6 @@
 """The store for parameters on the trainers' mesh: replicated, or in shards."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from nbdist._torch import autograd
 from nbdist.plan import Layout, Mesh, Resolved
@@ -20,11 +21,13 @@ from nbdist.sharding.reduce import Reducer
 from nbdist.sharding.reshard import (
     LocalShard,
     Resharder,
+    bare,
     cut,
     is_elementwise,
     movers,
     own_copy,
     spec_of,
+    uncut,
 )
 from nbdist.sharding.schedule import Action
 from nbdist.sharding.scheduler import Collectives
@@ -72,7 +75,8 @@ class MeshStore(Store):
         if slot in self.shards:
             return self.shards[slot]
         tiles = self._whole_on([0] if slot.placement is None else range(self._trainers), slot)
-        state = self._state.optimizer.state.get(slot.param, {}) if self._state.optimizer else {}
+        optimizer = self._state.optimizer_of(slot)
+        state = optimizer.state.get(slot.param, {}) if optimizer else {}
         return LocalShard(tiles, slot.param.detach(), slot.param.grad, state)
 
     # Moves
@@ -125,8 +129,8 @@ class MeshStore(Store):
         shard, plain = self._staged.pop(slot)
         if plain:
             parameter.fill(slot, shard.value, shard.grad)
-            if self._state.optimizer and shard.state:
-                self._state.optimizer.state[slot.param] = shard.state
+            if shard.state and (optimizer := self._state.optimizer_of(slot)):
+                optimizer.state[slot.param] = shard.state
         else:
             self.shards[slot] = shard
 
@@ -171,8 +175,11 @@ class MeshStore(Store):
         return self._gather_state.request(slot.index, what=f"gathering {slot.name}'s state")
 
     def write_state(self, slot: Slot, state: dict[str, Any]) -> None:
-        self.shards[slot].state = {
-            key: own_copy(self._mine(slot, entry)) if is_elementwise(entry, slot.param) else entry
+        shard = self.shards[slot]
+        shard.state = {
+            key: own_copy(self._mine(slot, entry))
+            if is_elementwise(entry, slot.param)
+            else uncut(entry, shard.value.shape)
             for key, entry in state.items()
         }
 
@@ -223,13 +230,15 @@ class MeshStore(Store):
     # Steps
 
     @contextmanager
-    def exposed(self) -> Iterator[None]:
-        """Inside, the optimizer sees each sharded parameter as this trainer's shard of it."""
-        state = self._state.optimizer.state
+    def exposed(self, optimizer: Optimizer, wholes: Mapping[Slot, LocalShard]) -> Iterator[None]:
+        """Inside, ``optimizer`` sees this trainer's shards of its parameters, or ``wholes``."""
+        state, optimizer_of = optimizer.state, self._state.optimizer_of
+        shards = {s: shard for s, shard in self.shards.items() if optimizer_of(s) is optimizer}
+        shards.update(wholes)
         self.gatherer.clear()
         outside = {}
         try:
-            for slot, shard in self.shards.items():
+            for slot, shard in shards.items():
                 param = slot.param
                 outside[slot] = param.data, state.pop(param, None)
                 param.data = shard.value
@@ -239,7 +248,7 @@ class MeshStore(Store):
             yield
         finally:
             for slot, (placeholder, stand_in) in outside.items():
-                param, shard = slot.param, self.shards[slot]
+                param, shard = slot.param, shards[slot]
                 shard.value, shard.grad, shard.state = param.data, param.grad, state.pop(param, {})
                 param.grad = None
                 param.data = placeholder
@@ -267,15 +276,16 @@ class MeshStore(Store):
             shard = self.shard(slot)
             resharder = Resharder(slot.name, self._whole_on([source], slot), shard.tiles)
             shard.value.copy_(resharder.tensor(shard.value, "parameter"))
-            if spec.state or shard.state:
-                self._state.optimizer.state[slot.param] = resharder.state(shard, spec)
+            if (spec.state or shard.state) and (optimizer := self._state.optimizer_of(slot)):
+                optimizer.state[slot.param] = resharder.state(shard, spec)
 
     def memory(self) -> dict[tuple[Any, str], int]:
         held: dict[tuple[Any, str], int] = {}
         for slot in list(self.slots):
             shard = self.shard(slot)
             tensors = [("parameter", shard.value), ("gradient", shard.grad)]
-            for kind, tensor in tensors + [("optimizer", v) for v in list(shard.state.values())]:
+            tensors += [("optimizer", bare(entry)) for entry in list(shard.state.values())]
+            for kind, tensor in tensors:
                 if isinstance(tensor, Tensor):
                     key = tensor.device, kind
                     size = (tensor.coalesce().values() if tensor.is_sparse else tensor).nbytes

@@ -1,6 +1,6 @@
 """Cut and move tensors between layouts."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
@@ -120,12 +120,13 @@ class Resharder:
 
     def state(self, shard: LocalShard, spec: ContentSpec) -> dict[str, Any]:
         """Element-wise entries move as the value does; the others come with ``spec``."""
-        moved, like = {}, shard.value
+        moved, like, tile = {}, shard.value, self.new[movers().rank]
         for key, entry in spec.state.items():
             if isinstance(entry, _Elementwise):
                 moved[key] = self._beside(like, shard.state.get(key), entry, "optimizer")
             else:
-                moved[key] = entry.value.to(like.device) if isinstance(entry, _OnDevice) else entry
+                entry = _map_leaves(entry, lambda leaf: _arrived(leaf, like.device))
+                moved[key] = entry if tile is None else uncut(entry, shape_of(tile))
         return moved
 
     def shard(self, shard: LocalShard, spec: ContentSpec) -> LocalShard:
@@ -154,6 +155,25 @@ def is_elementwise(entry: Any, like: Tensor) -> bool:
 
 
 @dataclass(frozen=True)
+class _Uncut:
+    value: Tensor
+
+
+def uncut(entry: Any, shard_shape: Sequence[int]) -> Any:
+    """An entry of optimizer state that is not element-wise, as a shard is to hold it.
+
+    It is marked if it happens to have the shard's shape, as one of Adafactor's factors can.
+    """
+    alike = isinstance(entry, Tensor) and entry.dim() > 0 and entry.shape == tuple(shard_shape)
+    return _Uncut(entry) if alike else entry
+
+
+def bare(entry: Any) -> Any:
+    """The reverse of `uncut`."""
+    return entry.value if isinstance(entry, _Uncut) else entry
+
+
+@dataclass(frozen=True)
 class _Elementwise:
     dtype: torch.dtype
     sparse: bool
@@ -169,5 +189,21 @@ class _OnDevice:
 def _describe(entry: Any, value: Tensor) -> Any:
     if is_elementwise(entry, value):
         return _Elementwise(entry.dtype, entry.is_sparse)
-    beside = isinstance(entry, Tensor) and entry.device == value.device
-    return _OnDevice(entry.cpu()) if beside else entry
+    return _map_leaves(bare(entry), lambda leaf: _leaving(leaf, value.device))
+
+
+def _leaving(leaf: Any, device: torch.device) -> Any:
+    return _OnDevice(leaf.cpu()) if isinstance(leaf, Tensor) and leaf.device == device else leaf
+
+
+def _arrived(leaf: Any, device: torch.device) -> Any:
+    return leaf.value.to(device) if isinstance(leaf, _OnDevice) else leaf
+
+
+def _map_leaves(entry: Any, change: Callable[[Any], Any]) -> Any:
+    """Shampoo and its like keep lists of matrices."""
+    if type(entry) is dict:
+        return {key: _map_leaves(one, change) for key, one in entry.items()}
+    if type(entry) in (list, tuple):
+        return type(entry)(_map_leaves(one, change) for one in entry)
+    return change(entry)

@@ -23,7 +23,7 @@ def regathering(
     reshards = store.buckets.reshards_after_forward and not unsharded.pinned
     if not (reshards and torch.is_grad_enabled() and autograd.can_hook_saved_tensors()):
         return nullcontext()
-    moment = state.step, state.version
+    updates, version = state.updates, state.version
     dtypes = {shard.value.dtype for shard in store.shards.values()}
     in_window, in_use = store.gatherer.owners, unsharded.owners
 
@@ -47,7 +47,7 @@ def regathering(
 
     def regather(slot: Slot, dtype: torch.dtype, *view: Any) -> Tensor:
         state.check_open()
-        if (state.step, state.version) != moment:
+        if state.version != version or state.updated_since(slot, updates):
             raise RuntimeError(
                 f"{slot.name} was updated or moved after the forward that this backward "
                 "belongs to. Run the forward again."

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from nbdist import comm
 from nbdist._torch import autograd
@@ -21,7 +22,8 @@ class JobState:
     uid: str
     """The same on all trainers, and never used again."""
     model: nn.Module
-    optimizer: Any
+    optimizers: tuple[Optimizer, ...]
+    """No parameter is in two of them."""
     slots: list[Slot] = field(default_factory=list)
     intercepted: list[Slot] = field(default_factory=list)
     """The slots that are not replicated."""
@@ -29,6 +31,14 @@ class JobState:
     """The first is the mesh's."""
     plan: Plan = field(default_factory=Plan)
     step: int = 0
+    stepped: set[Optimizer] = field(default_factory=set)
+    """The optimizers that have done their part of the step that is under way."""
+    updates: int = 0
+    """How often any optimizer has stepped."""
+    last_update: dict[Optimizer, int] = field(default_factory=dict)
+    """What ``updates`` was after each optimizer's latest step."""
+    reductions: int = 0
+    """How many backwards have ended with their gradients reduced."""
     version: int = 0
     """How many moves there have been."""
     closed: str | None = None
@@ -41,6 +51,13 @@ class JobState:
     """How many backwards have run under `Job.no_sync` since the last reduction."""
     after_step: list[Callable[[], None]] = field(default_factory=list)
     """Called once a step is wholly over: at the next forward, or the end of the cell."""
+    autosave: Callable[[], None] | None = None
+    """Called as each step ends."""
+    _optimizer_by_param: dict[int, Optimizer] = field(default_factory=dict)
+
+    @property
+    def optimizer(self) -> Any:
+        return self.optimizers[0] if self.optimizers else None
 
     @property
     def phase(self) -> str | None:
@@ -58,15 +75,34 @@ class JobState:
         """Whether the trainers end each backward, and take each step, together."""
         return any(store.lockstep for store in self.stores)
 
-    def groups(self) -> list[ParamGroup]:
+    def groups(self, only: Optimizer | None = None) -> list[ParamGroup]:
         slots = {id(slot.param): slot for slot in self.slots}
         return [
             ParamGroup(
                 {key: value for key, value in group.items() if key not in _NOT_OPTIONS},
                 tuple(slots[id(param)] for param in group["params"] if id(param) in slots),
+                optimizer,
             )
-            for group in (self.optimizer.param_groups if self.optimizer else ())
+            for optimizer in (self.optimizers if only is None else (only,))
+            for group in optimizer.param_groups
         ]
+
+    def optimizer_of(self, slot: Slot) -> Optimizer | None:
+        """As of the latest move or step."""
+        return self._optimizer_by_param.get(id(slot.param))
+
+    def index_optimizers(self) -> None:
+        self._optimizer_by_param = {
+            id(param): optimizer
+            for optimizer in self.optimizers
+            for group in optimizer.param_groups
+            for param in group["params"]
+        }
+
+    def updated_since(self, slot: Slot, updates: int) -> bool:
+        """Whether the slot's optimizer has stepped since there had been so many ``updates``."""
+        optimizer = self.optimizer_of(slot)
+        return (self.last_update.get(optimizer, 0) if optimizer else self.updates) > updates
 
     def check_open(self) -> None:
         if self.closed:
@@ -76,6 +112,7 @@ class JobState:
 
     def set_step(self, step: int) -> None:
         self.step = step
+        self.stepped.clear()
         comm.meter.set_step(step)
 
     def run_after_step(self) -> None:

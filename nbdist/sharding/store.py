@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from nbdist.plan import Layout, ParamInfo, Placement, Resolved
 from nbdist.sharding.tiles import Tile
@@ -107,10 +108,11 @@ def specs_of(slots: Sequence[Slot], source: Callable[[Slot], Source]) -> dict[Sl
 
 @dataclass(frozen=True)
 class ParamGroup:
-    """One of the optimizer's groups as it is at this step; the same on trainers in lockstep."""
+    """One of an optimizer's groups as it is at this step; the same on trainers in lockstep."""
 
     options: dict[str, Any]
     slots: tuple[Slot, ...]
+    optimizer: Optimizer
 
 
 class Store(Source):
@@ -263,9 +265,13 @@ class Store(Source):
     def commit(self, step: int, groups: Sequence[ParamGroup]) -> None:
         """Apply the gradients of ``step`` (counted from 0). Must not wait for other trainers.
 
+        It is called for each optimizer as that steps, with its ``groups``.
         In lockstep, all trainers have voted for the step by now, and one commit decides it. A
         trainer that was stopped in between commits late, during recovery and before `recover`.
         """
+
+    def end_step(self) -> None:
+        """Follows the `commit` of a step's last optimizer. Must not wait for other trainers."""
 
     def recover(self, replaced: frozenset[str]) -> None:
         """*Together.* Discard every gradient and all that is under way.

@@ -233,8 +233,8 @@ def test_optimizers_that_read_across_elements(cluster):
     def run():
         twins = Twins(PLANS["served"], optimize=lambda model: Normalised(model.parameters()))
         twins.train(3)
-        with pytest.raises(PlanError, match="element-wise"):
-            twins.job.apply(Plan(place=ZERO))
+        twins.job.apply(Plan(place=ZERO))
+        twins.train(3)
         twins.check()
         model = Net()
         with pytest.raises(PlanError, match="reads across parameters"):

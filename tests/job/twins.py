@@ -58,9 +58,12 @@ def loss_of(call, number):
 
 
 class Side:
-    def __init__(self, model, optimizer, call, no_sync):
+    def __init__(self, model, optimizer, call, no_sync, schedule=True):
         self.model, self.optimizer, self.call, self.no_sync = model, optimizer, call, no_sync
-        self.scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.7)
+        self.optimizers = optimizer if isinstance(optimizer, list) else [optimizer]
+        if schedule:
+            self.schedulers = [torch.optim.lr_scheduler.StepLR(o, 3, 0.7) for o in self.optimizers]
+            self.scheduler = self.schedulers[0]
 
 
 def ordinary_step(side, number):
@@ -84,15 +87,17 @@ def accumulating_step(side, number):
 
 
 class Twins:
-    def __init__(self, plan, build=Net, optimize=adamw, dtype=torch.float64, **options):
+    def __init__(
+        self, plan, build=Net, optimize=adamw, dtype=torch.float64, schedule=True, **options
+    ):
         torch.manual_seed(dist.get_rank())  # both must start from trainer0's weights
         model = build().to(nbdist.comm.world().device, dtype)
         twin = copy.deepcopy(model)
         ddp = DistributedDataParallel(twin, find_unused_parameters=True)
-        self.reference = Side(twin, optimize(twin), ddp, ddp.no_sync)
+        self.reference = Side(twin, optimize(twin), ddp, ddp.no_sync, schedule)
         optimizer = optimize(model)
         self.job = nbdist.distribute(model, optimizer, plan, **options)
-        self.ours = Side(model, optimizer, model, self.job.no_sync)
+        self.ours = Side(model, optimizer, model, self.job.no_sync, schedule)
         self.tolerance = 1e-7 if dtype == torch.float64 else 1e-5
         self.number = 0
 
@@ -107,7 +112,7 @@ class Twins:
 
     def check(self):
         self.close(self.job.state_dict(), self.reference.model.state_dict())
-        self.both(lambda side: side.optimizer.state_dict()["state"])
+        self.both(lambda side: [one.state_dict()["state"] for one in side.optimizers])
 
     def close(self, ours, theirs):
         torch.testing.assert_close(ours, theirs, rtol=0, atol=self.tolerance, check_device=False)

@@ -83,9 +83,10 @@ def test_a_sparse_embedding_that_is_too_large_goes_to_the_servers():
 
 def test_tensors_stay_whole_for_an_optimizer_that_needs_them():
     model, example = encoder(), (torch.ones(2, 3, 8),)
-    found = search(model, example, 2, optimizer=torch.optim.Adafactor)
-    for candidate in found.candidates:
-        assert not any(isinstance(pin, tuple) for pin in candidate.plan.place.values())
+    for kind, may_shard in (torch.optim.LBFGS, False), (torch.optim.Adafactor, True):
+        candidates = search(model, example, 2, optimizer=kind).candidates
+        pins = [pin for candidate in candidates for pin in candidate.plan.place.values()]
+        assert any(isinstance(pin, tuple) for pin in pins) == may_shard
 
 
 def test_runners_up_say_why_they_lost(model):

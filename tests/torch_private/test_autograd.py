@@ -39,18 +39,6 @@ def test_saved_tensor_hooks_are_seen():
         assert not autograd.can_hook_saved_tensors()
 
 
-def test_step_hooks_can_be_lifted():
-    optimizer, calls = torch.optim.SGD([nn.Parameter(torch.ones(1))]), []
-    optimizer.register_step_pre_hook(lambda *args: calls.append("pre"))
-    optimizer.register_step_post_hook(lambda *args: calls.append("post"))
-    before, after = autograd.step_hooks(optimizer)
-    with autograd.step_hooks_lifted(optimizer):
-        optimizer.step()
-    assert (len(before), len(after), calls) == (1, 1, [])
-    optimizer.step()
-    assert calls == ["pre", "post"]
-
-
 def test_foreach_functions_reach_a_subclass_unless_unintercepted():
     seen = []
 

@@ -26,7 +26,7 @@ from nbdist.traffic import Label
 
 def create_blocks(
     moves: Sequence[tuple[Move, ServedTensor]],
-    recipe: Recipe | None,
+    recipes: Mapping[Slot, Recipe | None],
     options: Mapping[Slot, unit.Options],
 ) -> None:
     """*Together.* Have trainer0 make the blocks, one parameter at a time, or refuse on all."""
@@ -37,7 +37,7 @@ def create_blocks(
             served.expect_grad()
         try:
             if contents and failure is None:
-                _create(served, contents, recipe, options.get(move.slot))
+                _create(served, contents, recipes[move.slot], options.get(move.slot))
         except (ps.RemoteError, pickle.PicklingError, TypeError) as error:
             failure = f"{move.slot.name} could not be placed with its optimizer. {error}"
 

@@ -80,18 +80,23 @@ class ServedStore(Store):
         return self._leaving.pop(slot).export(spec)
 
     def stage(self, moves: Sequence[Move], resolved: Resolved) -> None:
-        optimizer, options, pairs = self.job.optimizer, self._options(), []
-        recipe = optimizers.Recipe.of(optimizer) if optimizer else None
+        options, pairs = self._options(), []
+        # A tensor that no optimizer holds may be given to one later, by add_param_group.
+        built = {optimizer: optimizers.Recipe.of(optimizer) for optimizer in self.job.optimizers}
+        sole = next(iter(built.values())) if len(built) == 1 else None
+        holders = ((move.slot, self.job.optimizer_of(move.slot)) for move in moves)
+        recipes = {slot: built[holder] if holder else sole for slot, holder in holders}
         for move in moves:
             assert isinstance(move.placement, Served)
             parts = self._servers.parts(move.slot, move.placement)
             served = ServedTensor(move.slot, parts, mode_of(move.placement, resolved.plan))
             self._staged[move.slot] = served, None
             pairs.append((move, served))
-        staging.create_blocks(pairs, recipe, options)
+        staging.create_blocks(pairs, recipes, options)
         for move, served in pairs:
             if served.mode == "geo":
-                self._staged[move.slot] = served, LocalCopy(served, recipe, options.get(move.slot))
+                copy = LocalCopy(served, recipes[move.slot], options.get(move.slot))
+                self._staged[move.slot] = served, copy
 
     def abandon(self) -> None:
         while self._staged:
@@ -211,8 +216,7 @@ class ServedStore(Store):
     def commit(self, step: int, groups: Sequence[ParamGroup]) -> None:
         if not self.served:
             return
-        settings = optimizers.settings(self.job.optimizer)
-        options = [(optimizers.hyperparameters(group.options), settings) for group in groups]
+        options = list(map(_options_of, groups))
         due = []
         for index, group in enumerate(groups):
             for slot in group.slots:
@@ -222,15 +226,20 @@ class ServedStore(Store):
                     due += [(part, index, factor) for part in self.served[slot].parts]
         self._servers.commit(self._steps, options, due)
         self._steps += 1
-        self._local_steps += 1
-        exchanging = bool(self._copies) and self._local_steps >= self.job.plan.geo_steps
-        if exchanging:
+        if due and not self._sync:
+            self._await_servers()
+
+    def end_step(self) -> None:
+        self._local_steps += bool(self.served)
+        if self._copies and self._local_steps >= self.job.plan.geo_steps:
             self._exchange()
-        if exchanging or (due and not self._sync):
-            # Whoever learns that this step has returned must find it on the servers.
-            with contextlib.suppress(comm.Aborted):
-                self._servers.sync()
+            self._await_servers()
         self._staleness.finish()
+
+    def _await_servers(self) -> None:
+        """Whoever learns that this step has returned must find it on the servers."""
+        with contextlib.suppress(comm.Aborted):
+            self._servers.sync()
 
     def settle(self) -> None:
         if not self._sync:
@@ -300,12 +309,9 @@ class ServedStore(Store):
         return self._copies.get(slot) or self.served[slot]
 
     def _options(self) -> dict[Slot, unit.Options]:
-        settings = optimizers.settings(self.job.optimizer) if self.job.optimizer else {}
         options: dict[Slot, unit.Options] = {}
         for group in self.job.groups():
-            options |= dict.fromkeys(
-                group.slots, (optimizers.hyperparameters(group.options), settings)
-            )
+            options |= dict.fromkeys(group.slots, _options_of(group))
         return options
 
     def _stamp(self, slot: Slot, what: str) -> tuple[int, int]:
@@ -342,3 +348,7 @@ class ServedStore(Store):
         own = self._norms(self.slots, request.args[0])
         every = coordinator.everyone().share_object(own, "reading gradient norms")
         return torch.tensor(every, dtype=torch.float64, device="cpu").amax(0)
+
+
+def _options_of(group: ParamGroup) -> unit.Options:
+    return optimizers.hyperparameters(group.options), optimizers.settings(group.optimizer)
