@@ -11,7 +11,7 @@ from nbdist.plan.errors import listing, suggest
 from nbdist.plan.resolution import by_name
 from nbdist.planner import report
 from nbdist.planner.hardware import Hardware
-from nbdist.planner.memory import KINDS, Memory, account
+from nbdist.planner.memory import KINDS, Memory, account, activations
 from nbdist.planner.step import PlannedStep
 from nbdist.planner.timing import StepTime, estimate
 from nbdist.planner.traffic import predict
@@ -107,6 +107,11 @@ class Explanation:
     def peak(self) -> int:
         """An estimate of the fullest device's bytes, with activations and gathered weights."""
         return self._memory.peak
+
+    @property
+    def activations(self) -> int:
+        """An estimate of the most bytes that a trainer holds of activations."""
+        return activations(self.step)
 
     @cached_property
     def time(self) -> StepTime:

@@ -61,7 +61,7 @@ def account(step: PlannedStep) -> Memory:
             held += rows * prod(info.shape[1:]) * per_element + fixed
             if info.kind == "sparse" and fixed[1]:  # the gradient's rows spread over the blocks
                 held[1] -= fixed[1] - fixed[1] * rows // info.rows
-    passes = _activations(step) + _gathered(step) + borrowed
+    passes = activations(step) + _gathered(step) + borrowed
     working = max(passes, _owned(step)) + sum(step.buffers.values())
     return Memory(trainers, dict(elsewhere), working)
 
@@ -98,7 +98,7 @@ def _rates(step: PlannedStep, info: ParamInfo, served: Served | None = None) -> 
     return np.array([[info.itemsize, gradient, state.per_element], [0, sparse, state.fixed]])
 
 
-def _activations(step: PlannedStep) -> int:
+def activations(step: PlannedStep) -> int:
     """Along model axes a trainer has the whole group's rows, of which it holds the pieces."""
     if step.completion is None:
         return step.trace.activations

@@ -9,6 +9,7 @@ from nbdist.planner import served, shards
 from nbdist.planner.hardware import Hardware
 from nbdist.planner.step import PlannedStep
 from nbdist.planner.work_share import WorkShare, work_share
+from nbdist.traffic.units import format_time
 
 # What nbdist's own Python costs, in kernel launches.
 _PER_STEP = 20
@@ -41,10 +42,6 @@ class StepTime:
 
 
 _PARTS = ("compute", "optimizer", "communication")
-
-
-def format_time(seconds: float) -> str:
-    return f"{seconds * 1e3:.3g} ms" if seconds < 0.9995 else f"{seconds:.3g} s"
 
 
 def estimate(step: PlannedStep, hardware: Hardware) -> StepTime:

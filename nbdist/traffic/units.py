@@ -23,3 +23,7 @@ def format_bytes(size: float) -> str:
     """Three significant digits and a binary unit, such as ``1.5 MiB``."""
     scale, unit = unit_for(size)
     return f"{size / scale:.3g} {unit}"
+
+
+def format_time(seconds: float) -> str:
+    return f"{seconds * 1e3:.3g} ms" if seconds < 0.9995 else f"{seconds:.3g} s"
