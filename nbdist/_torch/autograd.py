@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import _foreach_supported_types as _foreach_parameter_types
 from torch.utils import _foreach_utils, _pytree
 
 unintercepted = torch._C.DisableTorchFunctionSubclass
@@ -26,6 +27,11 @@ unscale_and_check_ = torch._amp_foreach_non_finite_check_and_unscale_
 def support_foreach(subclass: type[Tensor]) -> None:
     """Have gradient clipping pass tensors of this class to ``_foreach`` ops, as with DTensor."""
     _foreach_utils._foreach_supported_types.append(subclass)
+
+
+def support_foreach_steps(subclass: type[Tensor]) -> None:
+    """Have optimizers choose ``_foreach`` ops for parameters of this class, as for plain ones."""
+    _foreach_parameter_types.append(subclass)
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
@@ -55,6 +61,12 @@ def leave_torn_modes(error: BaseException, grad_enabled: bool) -> None:
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def in_backward_op() -> bool:
+    """Whether backward is computing: not running a leaf's hooks, nor what follows its last op."""
+    node = torch._C._current_autograd_node()
+    return node is not None and not isinstance(node, torch._C._functions.AccumulateGrad)  # type: ignore[attr-defined]
 
 
 version: Callable[[Tensor], int] = attrgetter("_version")

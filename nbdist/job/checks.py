@@ -31,9 +31,11 @@ def check_placements(found: Survey, new: Target) -> None:
                 'server ("ps"), replicate it, or build the embedding with sparse=False.'
             )
     _check_staleness(found, new)
-    for option in "param_dtype", "reduce_dtype", "recompute":
-        if getattr(new.resolved.plan, option):
-            raise PlanError(f"No placement honours {option} yet. Leave it out.", option)
+    for info in (info for info in found.infos if info.kind == "table"):
+        if info.reduced(new.resolved.plan) is not info or info.name in new.resolved.cast:
+            raise PlanError(f"{info.name} is a dynamic table, which can't be cast yet.")
+    if new.resolved.cast:
+        raise PlanError("No placement honours param_dtype yet. Leave it out.", "param_dtype")
 
 
 def _check_staleness(found: Survey, new: Target) -> None:

@@ -1,6 +1,7 @@
 """What runs in place of ``model(...)``."""
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from nbdist._torch import autograd, calls
 from nbdist.job import graphs
 from nbdist.job.model_axes import ModelAxes
 from nbdist.runtime import boundary, step_timer
-from nbdist.sharding import coordinator, saved
+from nbdist.sharding import coordinator, precision, recompute, saved
 from nbdist.sharding.mesh_store import MeshStore
 from nbdist.sharding.state import JobState
 from nbdist.sharding.unsharded import UnshardedCache
@@ -33,6 +34,7 @@ class Forward:
         self._model_axes, self._prepare, self.detach = model_axes, prepare, detach
         self.remove = calls.wrap(state.model, self)
         self._since_step = 0
+        self._unwrap: list[Callable[[], None]] = []
         self.example = example
         """The outline of a batch, for completing plans: the first that trains, else the first."""
         self._example_trains = example is not None
@@ -51,12 +53,16 @@ class Forward:
         if not recomputing:
             self._start(args, kwargs)
         call = self._model_axes.start_forward() or inner
-        state.depth += 1
+        if dtype := state.plan.param_dtype:
+            args, kwargs = precision.cast_inputs(args, kwargs, getattr(torch, dtype))
+        state.depth, state.called = state.depth + 1, True
         try:
             with saved.regathering(state, self._mesh_store, self._unsharded):
                 output = call(*args, **kwargs)
         finally:
             state.depth -= 1
+        if dtype:
+            precision.release_casts(self._unsharded)
         if torch.is_grad_enabled():
             graphs.watch(state.uid, output)
         if not recomputing:
@@ -65,8 +71,20 @@ class Forward:
                 self._leave_pass()
         return output
 
+    def recompute(self, names: Iterable[str]) -> None:
+        """From now on, backward recomputes these modules and no others."""
+        while self._unwrap:
+            self._unwrap.pop()()
+        self._unwrap = recompute.install(self.state.model, names)
+
     def stepped(self) -> None:
         """A step is a boundary, unless another job is between its forward and its backward."""
+        if self.state.plan.param_dtype and not self.state.called:
+            warnings.warn(
+                f"Job {self.state.name!r} computed in the stored dtype: param_dtype applies inside "
+                "model(...), and only submodules were called. Call them from the model's forward.",
+                stacklevel=1,
+            )
         self._since_step = 0
         if not graphs.outlive(self.state.uid):
             boundary.reached(self.state.lockstep, stepped=True)
@@ -93,4 +111,6 @@ class Forward:
         if self._since_step > 2 and not graphs.pending() and not self._unsharded.pinned:
             boundary.reached(state.lockstep, stepped=False)
         step_timer.timer().forward_begins()
+        if state.plan.param_dtype:
+            precision.release_casts(self._unsharded)
         self._prepare()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from nbdist.sharding.gradient import Gradients
+from nbdist.sharding.precision import CastOf, overwritten
 from nbdist.sharding.state import JobState
 from nbdist.sharding.store import Slot
 from nbdist.sharding.unsharded import UnshardedCache
@@ -27,12 +28,46 @@ class SlotHandler:
     def whole(self) -> Tensor:
         state, slot, store = self.state, self.slot, self.slot.store
         state.check_open()
+        if self.cast_dtype():
+            return self._cast()
         watch = state.phase is None
         if (kept := self.unsharded.get(slot, watch)) is not None:
             store.reread(slot)
             return kept
         on_mesh = store is state.stores[0]
-        return self.unsharded.load(slot, store.read, store.write, on_mesh, watch)
+        return self.unsharded.load(slot, store.read, self._write, on_mesh, watch)
+
+    def cast_dtype(self) -> torch.dtype | None:
+        """The dtype that a read gives now, if that is not the stored one."""
+        dtype = self.slot.param_dtype
+        return dtype if dtype and self.state.computing else None
+
+    def forget_cast(self) -> None:
+        self.slot.store.forget_cast(self.slot)
+
+    def _cast(self) -> Tensor:
+        slot, store, key = self.slot, self.slot.store, CastOf(self.slot)
+        if (kept := self.unsharded.get(key)) is not None:
+            store.reread(slot, cast=True)
+            return kept
+        return self.unsharded.load(key, self._read_cast, self._write, store is self.state.stores[0])
+
+    def _read_cast(self, key: CastOf) -> Tensor:
+        """Inside `Job.gathered` this trainer may be alone, but it has the whole."""
+        slot = self.slot
+        whole = self.unsharded.get(slot) if self.unsharded.pinned else None
+        return slot.store.read_cast(slot) if whole is None else whole.to(slot.param_dtype)
+
+    def _write(self, key: Slot | CastOf, value: Tensor) -> None:
+        """One of the slot's two copies has changed, so the other is out of date."""
+        slot, unsharded = self.slot, self.unsharded
+        if key is slot:
+            unsharded.discard(CastOf(slot))
+        elif unsharded.pinned and (whole := unsharded.get(slot)) is not None:
+            whole.copy_(overwritten(slot, whole, value))
+        else:
+            unsharded.discard(slot)
+        slot.store.write(slot, value)
 
     def assign(self, value: Tensor) -> None:
         slot, param = self.slot, self.slot.param
@@ -44,6 +79,7 @@ class SlotHandler:
             )
         value = value.detach()
         self.unsharded.discard(slot)
+        self.unsharded.discard(CastOf(slot))
         with torch.no_grad():
             slot.store.write(slot, value)
 

@@ -22,7 +22,7 @@ from nbdist.job.moves import Mover
 from nbdist.job.step import Stepper
 from nbdist.job.survey import Survey, Target, survey, target
 from nbdist.plan import JobInfo, Layout, Placement, Plan, PlanError, Resolved
-from nbdist.sharding import coordinator, parameter
+from nbdist.sharding import coordinator, parameter, precision
 from nbdist.sharding.agreement import Agreement
 from nbdist.sharding.mesh_store import MeshStore
 from nbdist.sharding.state import JobState
@@ -287,6 +287,8 @@ class Job:
         self.state.closed = reason
         self.model_axes.stop()
         self.unsharded.discard_all()
+        for slot in self.state.slots:
+            precision.stop_casting(slot.param)
         self.gradients.forget()
         for store in self.state.stores:
             store.abandon()
@@ -300,6 +302,7 @@ class Job:
 
     def detach(self) -> None:
         """After `end`: leave the model and the optimizer to themselves."""
+        self.forward.recompute(())
         self.forward.remove()
         if self.stepper:
             self.stepper.remove()
@@ -332,6 +335,7 @@ class Job:
 
     def _rehook(self, new: Target) -> None:
         self.model_axes.arrange(new)
+        self.forward.recompute(new.resolved.recompute)
         self.gradients.forget()
         if self.stepper:
             self.stepper.mark_held_state()
@@ -372,6 +376,12 @@ def _summary(old: JobInfo, new: Target) -> str:
         return "mesh " + " × ".join(f"{axis}={size}" for axis, size in new.resolved.mesh.axes)
     if plan.ps_mode != old.plan.ps_mode:
         return f"{plan.ps_mode} mode"
+    if plan.param_dtype != old.plan.param_dtype:
+        return f"compute in {plan.param_dtype or 'the stored dtype'}"
+    if plan.reduce_dtype != old.plan.reduce_dtype:
+        return f"reduce in {plan.reduce_dtype or plan.param_dtype or 'the stored dtype'}"
+    if plan.recompute != old.plan.recompute:
+        return f"recompute {', '.join(plan.recompute)[-22:] or 'nothing'}"
     moved = [
         name for name, placement in new.placements.items() if placement != old.placements[name]
     ]

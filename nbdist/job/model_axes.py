@@ -101,17 +101,21 @@ class ModelAxes:
             return whole
         self._unsharded.write_back(quick=True)  # the forward may have changed the parameter
         gathered = slot.name in store.buckets.tiles
-        value = store.tile(slot).detach() if gathered else store.local(slot)
+        copied = gathered or slot.param_dtype is not None
+        if gathered:
+            value = store.tile(slot).detach()
+        else:
+            value = store.local_cast(slot) if copied else store.local(slot)
         with autograd.unintercepted():
             if not (slot.param.requires_grad and torch.is_grad_enabled()):
                 return value
         leaf = self._leaves.get(slot)
-        if leaf is None or not (gathered or leaf.data_ptr() == value.data_ptr()):
+        if leaf is None or not (copied or leaf.data_ptr() == value.data_ptr()):
             shape = tile_shape(slot, store.mesh, store.rank)
-            leaf = parameter.placeholder(value, shape) if gathered else value.detach()
+            leaf = parameter.placeholder(store.local(slot), shape) if copied else value.detach()
             leaf.requires_grad_().register_post_accumulate_grad_hook(partial(self._on_grad, slot))
             self._leaves[slot] = leaf
-        return parameter.attach(leaf, value, slot.param) if gathered else leaf
+        return parameter.attach(leaf, value, slot.param) if copied else leaf
 
     def _on_grad(self, slot: Slot, leaf: Tensor) -> None:
         if self._leaves.get(slot) is not leaf:

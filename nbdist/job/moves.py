@@ -10,7 +10,7 @@ import torch
 
 from nbdist.job.survey import Target
 from nbdist.plan import Placement
-from nbdist.sharding import parameter
+from nbdist.sharding import parameter, precision
 from nbdist.sharding.agreement import Agreement
 from nbdist.sharding.parameter import ParameterHandler
 from nbdist.sharding.state import JobState
@@ -81,6 +81,9 @@ class Mover:
 
     def _switch(self, target: Target, stores: dict[Slot, Store]) -> None:
         state = self._state
+        for slot in state.slots:
+            precision.stop_casting(slot.param)
+            slot.follow(target.resolved.plan)
         for slot, store in stores.items():
             slot.store.release(slot)
             if optimizer := state.optimizer_of(slot):
@@ -91,6 +94,9 @@ class Mover:
                 parameter.free_storage(slot.param, self._handler_for(slot))
         for store in state.stores:
             store.slots = [slot for slot in state.slots if slot.store is store]
+        for slot in state.slots:
+            if slot.param_dtype and slot.placement and not slot.intercepted:
+                precision.start_casting(slot.param, self._handler_for(slot))
         state.intercepted = [slot for slot in state.slots if slot.intercepted]
         self.target, state.plan, state.version = target, target.resolved.plan, state.version + 1
         for store in state.stores:

@@ -89,6 +89,7 @@ def survey(
                 kind=_kind(users),
                 splittable=reach_of.get(id(param)) != "model",
                 elementwise=reach_of.get(id(param), "element") == "element",
+                castable=not any(hasattr(user, "running_mean") for user in users),
             )
         )
     params = tuple(param for param, _ in names.values())

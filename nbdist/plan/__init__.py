@@ -4,13 +4,22 @@ from nbdist.plan.devices import Device, Workers
 from nbdist.plan.errors import PlanError
 from nbdist.plan.layout import Layout, Split, chunk
 from nbdist.plan.mesh import Mesh
-from nbdist.plan.placement import Block, JobInfo, ParamInfo, Placement, Resolved, Served
+from nbdist.plan.placement import (
+    Block,
+    ForwardPolicy,
+    JobInfo,
+    ParamInfo,
+    Placement,
+    Resolved,
+    Served,
+)
 from nbdist.plan.plan import Plan
 from nbdist.plan.resolution import layout_of, mesh_of, resolve
 
 __all__ = [
     "Block",
     "Device",
+    "ForwardPolicy",
     "JobInfo",
     "Layout",
     "Mesh",

@@ -1,13 +1,14 @@
 """What a plan is resolved against, and what it resolves to."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from nbdist.plan.devices import Device, Workers
 from nbdist.plan.layout import Layout
 from nbdist.plan.mesh import Mesh
 from nbdist.plan.plan import Plan
+from nbdist.plan.syntax import DTYPES
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,8 @@ class ParamInfo:
 
     ``name`` is its first name in ``named_parameters()``, and ``aliases`` are all of them. It is not
     ``elementwise`` if its optimizer looks at more than one element: on servers it is then one
-    block. It is not ``splittable`` if that optimizer looks at other tensors too.
+    block. It is not ``splittable`` if that optimizer looks at other tensors too. It is not
+    ``castable`` if it has to compute in the dtype of its module's buffers, as batch norm's do.
     """
 
     name: str
@@ -60,6 +62,20 @@ class ParamInfo:
     kind: Literal["dense", "sparse", "table"] = "dense"
     splittable: bool = True
     elementwise: bool = True
+    castable: bool = True
+
+    def computed(self, plan: Plan) -> "ParamInfo":
+        """As it is gathered and computed with."""
+        return self._in(plan.param_dtype if self.castable else None)
+
+    def reduced(self, plan: Plan) -> "ParamInfo":
+        """As its gradient travels."""
+        return self._in(plan.reduce_dtype or plan.param_dtype)
+
+    def _in(self, dtype: str | None) -> "ParamInfo":
+        if dtype is None or dtype == self.dtype or self.dtype not in DTYPES:
+            return self
+        return replace(self, dtype=dtype, itemsize=DTYPES[dtype])
 
     @property
     def numel(self) -> int:
@@ -77,6 +93,15 @@ class ParamInfo:
         return (block.stop - block.start) * prod(self.shape[1:]) * self.itemsize
 
 
+class ForwardPolicy(NamedTuple):
+    """How a plan changes the model's forward, wherever its tensors are."""
+
+    param_dtype: str | None = None
+    cast: frozenset[str] = frozenset()
+    """The parameters that are stored in another dtype, and computed with in that one."""
+    recompute: tuple[str, ...] = ()
+
+
 @dataclass(frozen=True)
 class Resolved:
     """A plan's pins, checked and matched against one model and one cluster.
@@ -85,7 +110,8 @@ class Resolved:
     modules in ``run``. ``activations`` is keyed like ``"blocks.0:output"``. ``keys`` gives the
     entry of ``plan.place`` that decided each pin; an activation whose entry is not its own name
     was matched by a glob, and is to be skipped if it has another rank. ``recompute`` names the
-    outermost modules that ``plan.recompute`` matches.
+    outermost modules that ``plan.recompute`` matches, and ``cast`` the parameters that
+    ``plan.param_dtype`` changes.
     """
 
     plan: Plan
@@ -95,6 +121,11 @@ class Resolved:
     run: dict[str, Device]
     keys: dict[str, str] = field(default_factory=dict)
     recompute: tuple[str, ...] = ()
+    cast: frozenset[str] = frozenset()
+
+    @property
+    def policy(self) -> ForwardPolicy:
+        return ForwardPolicy(self.plan.param_dtype, self.cast, self.recompute)
 
 
 @dataclass(frozen=True)

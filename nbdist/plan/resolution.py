@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from fnmatch import translate
+from itertools import chain
 
 from nbdist.plan import blocks
 from nbdist.plan.devices import Device, Workers
@@ -52,7 +53,9 @@ def resolve(
     edges = _match_activations(plan, modules)
     activations = {edge: layout_of(tuple(plan.place[key])) for edge, key in edges.items()}
     in_order = {param.name: pins[param.name] for param in params if param.name in pins}
-    return Resolved(plan, mesh, in_order, activations, run, keys | edges, recomputed(plan, modules))
+    recompute = _match_recompute(plan, modules, run)
+    cast = frozenset(param.name for param in params if param.computed(plan) is not param)
+    return Resolved(plan, mesh, in_order, activations, run, keys | edges, recompute, cast)
 
 
 def mesh_of(plan: Plan, trainers: int) -> Mesh:
@@ -68,7 +71,7 @@ def mesh_of(plan: Plan, trainers: int) -> Mesh:
     return mesh
 
 
-def recomputed(plan: Plan, modules: Sequence[str]) -> tuple[str, ...]:
+def _match_recompute(plan: Plan, modules: Sequence[str], run: dict[str, Device]) -> tuple[str, ...]:
     """The outermost modules that ``plan.recompute`` matches, in the model's order."""
     names = dict.fromkeys(name for name in modules if name) if plan.recompute else {}
     matched: set[str] = set()
@@ -76,6 +79,18 @@ def recomputed(plan: Plan, modules: Sequence[str]) -> tuple[str, ...]:
         if not (found := matching(key, names)):
             raise PlanError(_unknown(key, names, "submodule"), "recompute", key)
         matched.update(found)
+        inside = (_enclosing(name, run) for name in found if run)
+        around = (name for name in run if name in found or _enclosing(name, found))
+        if (
+            remote := next((one for one in chain(around, inside) if one is not None), None)
+        ) is not None:
+            raise PlanError(
+                f"{brief(key)} would recompute {remote or 'the model'}, which runs on "
+                f"{run[remote]} and keeps its activations there. Name only modules that run on "
+                "the trainers.",
+                "recompute",
+                key,
+            )
     return tuple(name for name in names if name in matched and _enclosing(name, matched) is None)
 
 

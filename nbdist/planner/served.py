@@ -1,6 +1,7 @@
 """What each trainer exchanges with the holders of blocks, tables and remote modules in a step."""
 
 from collections.abc import Iterator, Sequence
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -62,11 +63,13 @@ def _rows(step: PlannedStep, info: ParamInfo, placement: Served) -> Iterator[Exc
         edges = np.searchsorted(lookup.ids, [block.stop for block in placement.blocks])
         counts = np.diff(edges, prepend=0).tolist()
         for block, count in zip(placement.blocks, counts, strict=True):
-            ids, rows, ends = count * _ID_BYTES, count * lookup.row_bytes, (block.device,)
+            ids, ends, size = count * _ID_BYTES, (block.device,), count * prod(info.shape[1:])
+            rows = size * info.computed(step.plan).itemsize
+            pushed = ids + size * info.reduced(step.plan).itemsize
             yield Exchange("forward", "other", info.name, "push", *ends, ids, True)
             yield Exchange("forward", "parameter", info.name, "pull", *ends, rows, True)
             if step.trains(info):
-                yield Exchange("backward", "gradient", info.name, "push", *ends, ids + rows, True)
+                yield Exchange("backward", "gradient", info.name, "push", *ends, pushed, True)
 
 
 def _table(step: PlannedStep, info: ParamInfo, placement: Served) -> Iterator[Exchange]:

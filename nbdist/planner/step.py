@@ -81,7 +81,8 @@ class PlannedStep:
 
     @cached_property
     def buckets(self) -> Buckets:
-        return Buckets(self.mesh, {info.name: (info, layout) for info, layout in self.on_mesh})
+        params = {info.name: (info, layout) for info, layout in self.on_mesh}
+        return Buckets(self.mesh, params, plan=self.plan)
 
     @cached_property
     def schedule(self) -> Actions:
@@ -99,15 +100,16 @@ class PlannedStep:
         """How often each bucket is gathered in each phase."""
         return Counter((one.target, one.phase) for one in self.schedule if one.op == "gather")
 
-    def is_whole(self, bucket: int) -> bool:
-        """Whether it puts a tensor that a model axis cuts together, for eager code."""
-        return self.buckets.wholes.get(self.buckets.gathers[bucket][0]) == bucket
-
     def gathered_bytes(self, bucket: int) -> int:
         names = self.buckets.gathers[bucket]
-        if self.is_whole(bucket):
-            return self.buckets.params[names[0]][0].nbytes
-        return sum(self.buckets.nbytes[name] for name in names)
+        if self.buckets.is_whole(bucket):
+            return self.buckets.computed[names[0]].nbytes
+        return self.tile_bytes(names, self.buckets.computed)
+
+    def tile_bytes(self, names: Iterable[str], cast: Mapping[str, ParamInfo]) -> int:
+        """Rank 0's tiles of these parameters, in the dtypes of ``cast``."""
+        nbytes, params = self.buckets.nbytes, self.buckets.params
+        return sum(nbytes[n] // params[n][0].itemsize * cast[n].itemsize for n in names)
 
     @cached_property
     def lockstep(self) -> bool:

@@ -17,7 +17,7 @@ from nbdist.job import registry
 from nbdist.job.buffers import Buffers
 from nbdist.job.checks import check_placements
 from nbdist.job.survey import Survey, Target, checked_optimizers, survey, target
-from nbdist.plan import ParamInfo, Plan, PlanError, Workers
+from nbdist.plan import ForwardPolicy, ParamInfo, Plan, PlanError, Workers
 from nbdist.planner import optimizer_state
 from nbdist.planner.explanation import Explanation
 from nbdist.planner.hardware import Hardware
@@ -39,7 +39,7 @@ class _MissingModel(nn.Module):
 
 
 class Study:
-    """It traces the model once, when that is first needed. It can be pickled."""
+    """It traces the model once for each precision and recomputation. It can be pickled."""
 
     def __init__(
         self,
@@ -50,6 +50,9 @@ class Study:
     ) -> None:
         self.workers, self._inputs, self._loss = workers, inputs, loss
         self.states = optimizer_state.measure(found.reaches, found.params, found.infos)
+        self._traces: dict[ForwardPolicy, StepTrace] = {}
+        self.policy = ForwardPolicy()
+        """That of the running job, if this is a study of one."""
         self.has_optimizer = bool(found.reaches)
         named = Buffers(found.model).named()
         self._buffers = {name: b.numel() * b.itemsize for name, b in named.items()}
@@ -107,14 +110,24 @@ class Study:
         """Whether there is all that completing a plan with model axes needs."""
         return self._inputs is not None and not isinstance(self._found.model, _MissingModel)
 
-    @cached_property
+    @property
     def trace(self) -> StepTrace:
+        """A step of the model as it is."""
+        return self.trace_under(ForwardPolicy())
+
+    def trace_under(self, policy: ForwardPolicy) -> StepTrace:
+        if policy not in self._traces:
+            self._traces[policy] = self._trace(policy)
+        return self._traces[policy]
+
+    def _trace(self, policy: ForwardPolicy) -> StepTrace:
         if self._inputs is None:
             return StepTrace.assumed(self.params, "There is no example")
         if isinstance(self._found.model, _MissingModel):
             return StepTrace.assumed(self.params, "The model can't be copied to this process")
         with _tracing:
-            return trace_step(self.model, self.params, self._inputs, self._loss, self._values)
+            given = self._inputs, self._loss, self._values, policy
+            return trace_step(self.model, self.params, *given)
 
     @cached_property
     def tracer(self) -> spmd.Tracer | None:
@@ -155,7 +168,8 @@ class Study:
         return found
 
     def step(self, found: Target, workers: Workers) -> PlannedStep:
-        return PlannedStep(self.params, self.states, self._buffers, self.trace, found, workers)
+        trace = self.trace_under(found.resolved.policy)
+        return PlannedStep(self.params, self.states, self._buffers, trace, found, workers)
 
     def hardware(self, given: Any, workers: Workers) -> Hardware:
         """By default, a model that is on the CPU and has values is meant for CPUs."""
@@ -190,7 +204,9 @@ class Study:
         try:
             return state | {"_packed": pickled((self.model, self._inputs, self._loss))}
         except Exception:
-            return state | {"trace": self.trace}
+            for policy in ForwardPolicy(), self.policy:
+                self.trace_under(policy)
+            return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         packed = state.pop("_packed", None)
@@ -207,7 +223,9 @@ def study_job(name: str) -> Study | None:
     here, job = comm.world(), registry.find(name)
     if here.rank != 0:
         return None
-    return Study(job.survey(), job.forward.example, here.workers)
+    study = Study(job.survey(), job.forward.example, here.workers)
+    study.policy = job.mover.target.resolved.policy
+    return study
 
 
 def _check_model(model: Any) -> None:

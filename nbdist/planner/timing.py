@@ -65,15 +65,21 @@ def _compute(step: PlannedStep, hardware: Hardware) -> float:
     weights = tiles = 0
     for info, _ in step.on_mesh:
         passes = (info.name in step.read) * (2 + step.trains(info)) * (info.kind == "dense")
-        weights += passes * info.nbytes
-        tiles += passes * step.buckets.nbytes[info.name]
+        weights += passes * step.buckets.computed[info.name].nbytes
+        tiles += passes * step.tile_bytes([info.name], step.buckets.computed)
     touched = max(work.touched - weights, 0) * share.activations + min(tiles, work.touched)
     launches = work.ops * (1 + _PER_RECORDED_OP * (step.completion is not None)) + _PER_STEP
     for names, _, _ in step.reductions:
-        touched += 4 * sum(step.buckets.nbytes[name] for name in names)
+        touched += 4 * step.tile_bytes(names, step.buckets.reduced)
         launches += _PER_GRADIENT * len(names)
     touched += sum(2 * step.gathered_bytes(bucket) * n for (bucket, _), n in step.gathers.items())
-    held_elsewhere = set(step.buckets.tiles)
+    cast = step.target.resolved.cast
+    touched += 3 * sum(
+        step.buckets.nbytes.get(info.name, 0)
+        for info in step.params
+        if info.name in cast and step.trains(info)
+    )
+    held_elsewhere = {*step.buckets.tiles, *cast}
     held_elsewhere |= {info.name for info, _ in step.served}
     reads = sum(e.what == "read" and e.name in held_elsewhere for e in step.trace.events)
     launches += reads * _PER_INTERCEPTED_READ + len(held_elsewhere) * _PER_INTERCEPTED_TENSOR
@@ -142,16 +148,21 @@ def _data_axes(step: PlannedStep, network: _Network) -> float:
     mesh, buckets, seconds = step.mesh, step.buckets, 0.0
     everyone = network.along(tuple(mesh.sizes))
     for (bucket, _), times in step.gathers.items():
-        if not step.is_whole(bucket):
+        if not step.buckets.is_whole(bucket):
             members = network.along(buckets.data_axes[buckets.gathers[bucket][0]])
             seconds += times * network.ring(members, step.gathered_bytes(bucket))
     for names, scattered, summed in step.reductions:
-        size = sum(buckets.nbytes[name] for name in names)
+        size = step.tile_bytes(names, buckets.reduced)
         seconds += network.ring(network.along(scattered), size)
         seconds += network.ring(network.along(summed), size / mesh.count(scattered), laps=2)
     for info, _ in step.on_mesh:
         if info.kind == "sparse" and step.trains(info):
-            size = mesh.size * step.touched_rows(info) * info.nbytes // max(info.rows, 1)
+            size = (
+                mesh.size
+                * step.touched_rows(info)
+                * buckets.reduced[info.name].nbytes
+                // max(info.rows, 1)
+            )
             seconds += network.ring(everyone, size, calls=3)
     return seconds
 
@@ -168,10 +179,10 @@ def _model_axes(step: PlannedStep, network: _Network) -> float:
         else:
             seconds += network.ring(list(members), size, laps=2 if op == "all_reduce" else 1)
     for names in step.buckets.averages(info.name for info in step.own_gradients()):
-        size = sum(step.buckets.params[name][0].nbytes for name in names)
+        size = sum(step.buckets.reduced[name].nbytes for name in names)
         seconds += network.ring(group, size, laps=2)
     for (bucket, _), times in step.gathers.items():
-        if step.is_whole(bucket):
+        if step.buckets.is_whole(bucket):
             seconds += times * network.ring(group, step.gathered_bytes(bucket))
     return seconds
 

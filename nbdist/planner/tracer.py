@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from nbdist._torch import autograd, tracing
 from nbdist._torch import planner as private
-from nbdist.plan import ParamInfo, PlanError
+from nbdist.plan import ForwardPolicy, ParamInfo, PlanError
 from nbdist.planner.trace import Event, KernelCounts, Lookup, ModuleCall, StepTrace
 from nbdist.ps.tables import DynamicEmbedding
 from nbdist.sharding import parameter
@@ -36,11 +36,13 @@ def trace_step(
     example: Example,
     loss: Loss | None,
     values: Mapping[str, Tensor],
+    policy: ForwardPolicy,
 ) -> StepTrace:
     """``model`` is a skeleton, and ``values`` are the original's where those can be read."""
     try:
         with private.fakes() as fake:
-            return _FakeTensorRun(model, params, lambda name, like: fake(like)).run(example, loss)
+            run = _FakeTensorRun(model, params, lambda name, like: fake(like), policy)
+            return run.run(example, loss)
     except Exception as error:
         failure = error
     needs_values = isinstance(failure, private.NEEDS_VALUES)
@@ -50,12 +52,12 @@ def trace_step(
 
     def real(name: str | None, like: Tensor) -> Tensor:
         if name is not None and name in values:
-            return values[name].detach().to("cpu", copy=True)
+            return values[name].detach().to("cpu", like.dtype, copy=True)
         made = torch.zeros(like.shape, dtype=like.dtype, device="cpu")
         return made.normal_(0, 0.02) if name and made.is_floating_point() else made
 
     try:
-        trace = _FakeTensorRun(model, params, real).run(example, loss)
+        trace = _FakeTensorRun(model, params, real, policy).run(example, loss)
     except _ForeignParameter:
         return StepTrace.assumed(params, "The model uses parameters from outside its modules")
     except Exception as error:
@@ -84,8 +86,9 @@ class _FakeTensorRun(DryRun):
         model: nn.Module,
         params: Sequence[ParamInfo],
         make: Callable[[str | None, Tensor], Tensor],
+        policy: ForwardPolicy,
     ) -> None:
-        super().__init__(model, torch.device("cpu"), make)
+        super().__init__(model, torch.device("cpu"), make, policy)
         self._infos = {info.name: info for info in params}
         self._owners = {private.storage_id(value): name for name, value in self.values.items()}
         self._tickets = itertools.count()

@@ -40,8 +40,8 @@ class _TrafficBuilder:
         step = self._step
         for (bucket, phase), times in step.gathers.items():
             for name in step.buckets.gathers[bucket]:
-                info, layout = step.buckets.params[name]
-                if step.is_whole(bucket):
+                info, layout = step.buckets.computed[name], step.buckets.params[name][1]
+                if step.buckets.is_whole(bucket):
                     self._assemble(info, layout, phase, times)
                 else:
                     axes = step.buckets.data_axes[name]
@@ -70,15 +70,16 @@ class _TrafficBuilder:
     def gradients(self) -> None:
         step, mesh = self._step, self._mesh
         for info in step.own_gradients():
-            label = Label("gradient", "backward", ((info.name, info.nbytes),))
+            label = Label("gradient", "backward", ((info.name, info.reduced(step.plan).nbytes),))
             self._collective("all_reduce", shards.groups(mesh, mesh.model), label)
         for names, scattered, summed in step.reductions:
-            for info, layout in map(step.buckets.params.__getitem__, names):
+            for name in names:
+                info, layout = step.buckets.reduced[name], step.buckets.params[name][1]
                 self._by_shard("reduce_scatter", scattered, "gradient", "backward", info, layout)
                 self._by_shard("all_reduce", summed, "gradient", "backward", info, layout)
         for info, _ in step.on_mesh:
             if info.kind == "sparse" and step.trains(info) and mesh.size > 1:
-                row = _ID_BYTES + prod(info.shape[1:]) * info.itemsize
+                row = _ID_BYTES + prod(info.shape[1:]) * info.reduced(step.plan).itemsize
                 label = Label("gradient", "backward", ((info.name, step.touched_rows(info) * row),))
                 self.prediction.collective("all_gather", [range(mesh.size)], label, estimated=True)
 

@@ -42,12 +42,14 @@ def transfers(
     trained = trained and info.requires_grad
     geo = mode_of(placement, plan) == "geo"
     for block in placement.blocks if placement.module is None else ():
-        size, ids = info.block_bytes(block), 0
+        count, ids = info.block_bytes(block) // info.itemsize, 0
         if info.kind == "sparse" and rows is not None and not geo:
             touched = rows * (block.stop - block.start) // max(info.rows, 1)
-            size, ids = touched * info.nbytes // max(info.rows, 1), touched * _ID_BYTES
+            count, ids = touched * info.numel // max(info.rows, 1), touched * _ID_BYTES
         elif not (trained if geo else info.requires_grad):
             continue  # trainers keep a frozen tensor after its first pull
+        size = count * (info if geo else info.computed(plan)).itemsize
+        pushed = count * info.reduced(plan).itemsize + ids
         for trainer in workers.trainer_devices if size else ():
             if trainer.worker == block.device.worker:
                 continue
@@ -58,4 +60,4 @@ def transfers(
             if geo:
                 yield ServedTransfer("update", "parameter", info.name, "push", *out, size)
             elif trained:
-                yield ServedTransfer("backward", "gradient", info.name, "push", *out, size + ids)
+                yield ServedTransfer("backward", "gradient", info.name, "push", *out, pushed)

@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 from math import prod
 from typing import TypeVar
 
-from nbdist.plan import Layout, Mesh, ParamInfo
+from nbdist.plan import Layout, Mesh, ParamInfo, Plan
 
 T = TypeVar("T")
 
@@ -40,13 +40,25 @@ class Buckets:
     """The buckets of one job's parameters on the mesh, which are equal on all trainers.
 
     A parameter's *tile* is what a trainer computes with: gathered along the data axes, and still
-    cut along the model axes.
+    cut along the model axes. Buckets are filled by stored bytes, so precision doesn't move them.
     """
 
     mesh: Mesh
     params: Mapping[str, tuple[ParamInfo, Layout]]
     devices: Mapping[str, str] = field(default_factory=dict)
     """The type of each parameter's device. A bucket holds only one."""
+    plan: Plan = field(default_factory=Plan)
+    """For its dtypes."""
+
+    @cached_property
+    def computed(self) -> dict[str, ParamInfo]:
+        """Each parameter as passes gather it."""
+        return {name: info.computed(self.plan) for name, (info, _) in self.params.items()}
+
+    @cached_property
+    def reduced(self) -> dict[str, ParamInfo]:
+        """Each parameter as its gradient travels."""
+        return {name: info.reduced(self.plan) for name, (info, _) in self.params.items()}
 
     @cached_property
     def data_axes(self) -> dict[str, tuple[str, ...]]:
@@ -73,8 +85,20 @@ class Buckets:
 
     @cached_property
     def gathers(self) -> list[tuple[str, ...]]:
-        """The names in each bucket: the all-gathers of tiles, then one for each of `wholes`."""
-        return [*self._all_gathers, *((name,) for name in self.wholes)]
+        """The names in each bucket: the all-gathers of tiles, then one for each of `wholes`.
+
+        With a ``param_dtype`` all of these follow again, for code that reads weights as stored.
+        """
+        first = [*self._all_gathers, *((name,) for name in self.wholes)]
+        return first * 2 if self.plan.param_dtype else first
+
+    def is_whole(self, bucket: int) -> bool:
+        """Whether it puts a tensor that a model axis cuts together, for eager code."""
+        return bucket % self._for_passes >= len(self._all_gathers)
+
+    def is_cast(self, bucket: int) -> bool:
+        """Whether it gathers in another dtype than the stored one."""
+        return bucket < self._for_passes and self._casts(self.gathers[bucket][0])
 
     @cached_property
     def tiles(self) -> dict[str, int]:
@@ -93,9 +117,10 @@ class Buckets:
         """Whether the tiles outgrow the window, so that backward gathers them again."""
         return len(self._all_gathers) > WINDOW
 
-    def for_whole(self, name: str) -> int:
+    def for_whole(self, name: str, cast: bool) -> int:
         """The bucket that eager code uses when it reads a parameter that is not replicated."""
-        return self.wholes[name] if name in self.wholes else self.tiles[name]
+        bucket = self.wholes[name] if name in self.wholes else self.tiles[name]
+        return bucket if cast or not self._casts(name) else bucket + self._for_passes
 
     def reductions(self, names: Iterable[str]) -> list[tuple[str, ...]]:
         """Bucket gradients that come in this order. Without replicas there is nothing to reduce."""
@@ -121,6 +146,18 @@ class Buckets:
         )
 
     @cached_property
+    def cast_limit(self) -> int:
+        """After casting so many bytes of replicated parameters, a trainer drops unused casts."""
+        return sharded_bucket(sum(self.nbytes.values()) - self._sharded_bytes)
+
+    @cached_property
+    def _for_passes(self) -> int:
+        return len(self._all_gathers) + len(self.wholes)
+
+    def _casts(self, name: str) -> bool:
+        return self.computed[name] is not self.params[name][0]
+
+    @cached_property
     def _sharded_bytes(self) -> int:
         return sum(self.nbytes[name] for name, axes in self.data_axes.items() if axes)
 
@@ -130,7 +167,8 @@ class Buckets:
         return fill(sharded, self._kind, self.nbytes.__getitem__, lambda name, first: self.limit)
 
     def _kind(self, name: str) -> Hashable:
-        return self.data_axes[name], self.params[name][0].dtype, self.devices.get(name)
+        dtypes = self.params[name][0].dtype, self.computed[name].dtype
+        return self.data_axes[name], dtypes, self.devices.get(name)
 
 
 def fill(

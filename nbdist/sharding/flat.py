@@ -40,16 +40,19 @@ class FlatLayout:
         first = self._counts[0]
         self._even = by_rows and all(first) and all(row == first for row in self._counts)
 
-    def label(self, kind: str, phase: str) -> Label:
+    def label(self, kind: str, phase: str, dtype: torch.dtype) -> Label:
         tensors = tuple(
-            (slot.name, tuple(row[i] * slot.info.itemsize for row in self._counts))
+            (slot.name, tuple(row[i] * dtype.itemsize for row in self._counts))
             for i, slot in enumerate(self.slots)
         )
         return Label(kind, phase, tensors)
 
     def copy_in(self, tiles: Sequence[Tensor], flat: Tensor) -> None:
         count = self.group.size
-        if self._even:
+        if self._even and tiles[0].dtype is not flat.dtype:
+            columns = flat.view(count, -1).split(self._counts[0], 1)
+            autograd.foreach_copy_(columns, [tile.reshape(count, -1) for tile in tiles])
+        elif self._even:
             torch.cat([tile.reshape(count, -1) for tile in tiles], 1, out=flat.view(count, -1))
         elif flat.numel():
             autograd.foreach_copy_(*self._pieces(flat, tiles))

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from nbdist import comm
+from nbdist._torch import autograd
 from nbdist.sharding.buckets import Buckets
 from nbdist.sharding.flat import FlatLayout
+from nbdist.sharding.precision import FrozenCasts, overwritten
 from nbdist.sharding.reshard import LocalShard, Resharder, cut, own_copy
 from nbdist.sharding.schedule import to_free
 from nbdist.sharding.store import Slot
@@ -24,6 +26,8 @@ class _AllGather:
     tensors: dict[Slot, Tensor]
     work: comm.Work | None = None
     flat: Tensor | None = None
+    sources: Sequence[Tensor] = ()
+    """Held for the side stream that reads them."""
 
 
 class Gatherer:
@@ -47,14 +51,16 @@ class Gatherer:
         self.stored: set[str] = set()
         """The parameters whose shard has been written here, and maybe not yet on all trainers."""
         self.streams = CopyStreams()
+        self.casts = FrozenCasts()
 
     def launch(self, bucket: int, phase: str) -> None:
         self._unsharded.write_back(quick=True)
         slots = [self._slots[name] for name in self.buckets.gathers[bucket]]
         with torch.inference_mode(False), torch.no_grad():
-            if self.buckets.wholes.get(slots[0].name) == bucket:
-                shard = self._shards[slots[0]]
-                whole = Resharder.gathering(slots[0], shard, phase).copy(shard.value, "parameter")
+            if self.buckets.is_whole(bucket):
+                shard, cast = self._shards[slots[0]], self.buckets.is_cast(bucket)
+                own = self.casts.cast(slots[0], shard.value) if cast else shard.value
+                whole = Resharder.gathering(slots[0], shard, phase).copy(own, "parameter")
                 self._launched[bucket] = _AllGather({slots[0]: whole})
             else:
                 self._launched[bucket] = self._all_gather(bucket, slots, phase)
@@ -103,7 +109,8 @@ class Gatherer:
         Trainers reach a write in a pass at different points of its schedule. So the shards keep
         the old value until `flush_writes`, and each trainer lays its own over what it gathers.
         """
-        self._written.pop(slot, None)
+        if (earlier := self._written.pop(slot, None)) is not None:
+            whole = overwritten(slot, earlier, whole)
         if in_pass:
             self._written[slot] = own_copy(whole)
         else:
@@ -133,23 +140,36 @@ class Gatherer:
     def _write_shard(self, slot: Slot, whole: Tensor) -> None:
         self.streams.join(whole.device)  # a prefetch may be reading it
         tile = slot.layout.ranges(whole.shape, self.buckets.mesh, self._rank)
-        self._shards[slot].value.copy_(cut(whole, tile))
+        value = self._shards[slot].value
+        value.copy_(overwritten(slot, value, cut(whole, tile)))
 
     def _all_gather(self, bucket: int, slots: list[Slot], phase: str) -> _AllGather:
         if bucket not in self._layouts:
             self._layouts[bucket] = FlatLayout(slots, self.buckets.mesh, self._rank, "gather")
         layout = self._layouts[bucket]
+        cast = slots[0].param_dtype if self.buckets.is_cast(bucket) else None
+        dtype = cast or slots[0].dtype
         if (bucket, phase) not in self._labels:
-            self._labels[bucket, phase] = layout.label("parameter", phase)
-        shards = [self._shards[slot].value.reshape(-1) for slot in slots]
-        flat = shards[0].new_empty(sum(layout.sizes))
+            self._labels[bucket, phase] = layout.label("parameter", phase, dtype)
+        values = (self._source(slot) if cast else self._shards[slot].value for slot in slots)
+        shards = [value.reshape(-1) for value in values]
+        flat = shards[0].new_empty(sum(layout.sizes), dtype=dtype)
         own = flat.split(layout.sizes)[layout.group.rank]
         # Each tile has memory of its own: code that keeps one must not keep the whole bucket.
         tiles = list(map(flat.view if layout.in_place else flat.new_empty, layout.shapes))
         with self.streams.fork(flat.device):
-            torch.cat(shards, out=own)
+            if cast:
+                autograd.foreach_copy_(own.split([len(shard) for shard in shards]), shards)
+            else:
+                torch.cat(shards, out=own)
             work = layout.group.all_gather(flat, own, layout.sizes, self._labels[bucket, phase])
-        return _AllGather(dict(zip(slots, tiles, strict=True)), work, flat)
+        return _AllGather(dict(zip(slots, tiles, strict=True)), work, flat, shards)
+
+    def _source(self, slot: Slot) -> Tensor:
+        """What a cast gather copies in. The copy itself casts a shard that trains."""
+        value = self._shards[slot].value
+        with autograd.unintercepted():
+            return value if slot.param.requires_grad else self.casts.cast(slot, value)
 
     def _finish(self, bucket: int) -> dict[Slot, Tensor]:
         gather = self._launched.pop(bucket)
@@ -165,10 +185,11 @@ class Gatherer:
     def _replace(self, bucket: int, slot: Slot, whole: Tensor) -> None:
         """Put in the window a copy of as much of ``whole`` as ``bucket`` gathers."""
         mesh = self.buckets.mesh
-        axes = () if self.buckets.wholes.get(slot.name) == bucket else mesh.model
+        axes = () if self.buckets.is_whole(bucket) else mesh.model
         tile = slot.layout.only(axes).ranges(whole.shape, mesh, self._rank)
         with torch.inference_mode(False):
-            tensor = own_copy(cut(whole, tile))
+            old = self.window[bucket][slot]
+            tensor = own_copy(overwritten(slot, old, cut(whole, tile))).to(old.dtype)
         self.owners.pop(self.window[bucket][slot].data_ptr(), None)
         self.window[bucket][slot] = tensor
         if tensor.numel():

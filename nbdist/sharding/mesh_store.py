@@ -17,6 +17,7 @@ from nbdist.sharding.buckets import Buckets
 from nbdist.sharding.coordinator import Priority, Request, Service
 from nbdist.sharding.gather import Gatherer
 from nbdist.sharding.norms import sharded_norms
+from nbdist.sharding.precision import overwritten
 from nbdist.sharding.reduce import Reducer
 from nbdist.sharding.reshard import (
     LocalShard,
@@ -50,7 +51,7 @@ class MeshStore(Store):
         self.shards: dict[Slot, LocalShard] = {}
         self._staged: dict[Slot, tuple[LocalShard, bool]] = {}
         self._scheduler, self._lock = coordinator.scheduler(), coordinator.lock()
-        self._unscheduled_bytes = 0
+        self._unscheduled_bytes = self._cast_bytes = 0
         self._gather = Service(state.uid, self._serve_gather, Priority.BUCKET)
         self._reduce = Service(state.uid, self._serve_reduce, Priority.BUCKET)
         self._gather_value = Service(state.uid, self._serve_value, Priority.VALUE)
@@ -68,7 +69,15 @@ class MeshStore(Store):
 
     def local(self, slot: Slot) -> Tensor:
         """What this trainer stores."""
-        return self.shards[slot].value if slot in self.shards else slot.param.detach()
+        if slot in self.shards:
+            return self.shards[slot].value
+        with autograd.unintercepted():
+            return slot.param.detach()
+
+    def local_cast(self, slot: Slot) -> Tensor:
+        """`local` in the slot's ``param_dtype``."""
+        stored = self.shards[slot].value if slot in self.shards else slot.param
+        return self.gatherer.casts.cast(slot, stored)
 
     def shard(self, slot: Slot) -> LocalShard:
         """The slot's shard; for a plain slot, a view of the parameter as one."""
@@ -77,7 +86,7 @@ class MeshStore(Store):
         tiles = self._whole_on([0] if slot.placement is None else range(self._trainers), slot)
         optimizer = self._state.optimizer_of(slot)
         state = optimizer.state.get(slot.param, {}) if optimizer else {}
-        return LocalShard(tiles, slot.param.detach(), slot.param.grad, state)
+        return LocalShard(tiles, self.local(slot), slot.param.grad, state)
 
     # Moves
 
@@ -146,16 +155,30 @@ class MeshStore(Store):
 
     def read(self, slot: Slot) -> Tensor:
         if slot not in self.shards:
-            return slot.param.detach()
-        return self._unshard(self.buckets.for_whole(slot.name), slot)
+            return self.local(slot)
+        return self._unshard(self.buckets.for_whole(slot.name, cast=False), slot)
+
+    def read_cast(self, slot: Slot) -> Tensor:
+        if slot in self.shards:
+            return self._unshard(self.buckets.for_whole(slot.name, cast=True), slot)
+        self._cast_bytes += self.buckets.nbytes[slot.name]
+        if self._cast_bytes > self.buckets.cast_limit:
+            self._cast_bytes = 0
+            self._unsharded.sweep()
+        return self.local_cast(slot)
+
+    def forget_cast(self, slot: Slot) -> None:
+        self.gatherer.casts.forget(slot)
 
     def read_once(self, slot: Slot) -> Tensor:
         return self._gather_value.request(slot.index, self.rank, what=f"gathering {slot.name}")
 
-    def reread(self, slot: Slot) -> None:
+    def reread(self, slot: Slot, cast: bool = False) -> None:
         """The schedule lists every use, so that it does not depend on what code holds on to."""
-        with self._lock:
-            self._scheduler.use(self._use(self.buckets.for_whole(slot.name)), needed=False)
+        if slot in self.shards:
+            with self._lock:
+                bucket = self.buckets.for_whole(slot.name, cast)
+                self._scheduler.use(self._use(bucket), needed=False)
 
     def tile(self, slot: Slot) -> Tensor:
         """The value gathered along the data axes, which a data axis must shard."""
@@ -168,6 +191,11 @@ class MeshStore(Store):
         return name in buckets.tiles and not (cut_too and gathered.shape == slot.info.shape)
 
     def write(self, slot: Slot, value: Tensor) -> None:
+        if slot not in self.shards:  # through a cast of it
+            stored = self.local(slot).data  # a custom Function may have saved the parameter
+            stored.copy_(overwritten(slot, stored, value))
+            self.forget_cast(slot)
+            return
         in_pass = self._state.phase is not None or self._scheduler.replaying
         self.gatherer.write(slot, value.to_dense(), in_pass)
 
@@ -243,13 +271,17 @@ class MeshStore(Store):
                 outside[slot] = param.data, state.pop(param, None)
                 param.data = shard.value
                 param.grad = shard.grad
+                if shard.grad is not None:
+                    self.forget_cast(slot)
                 if shard.state:
                     state[param] = shard.state
             yield
         finally:
             for slot, (placeholder, stand_in) in outside.items():
                 param, shard = slot.param, shards[slot]
-                shard.value, shard.grad, shard.state = param.data, param.grad, state.pop(param, {})
+                if param.data_ptr() != shard.value.data_ptr():  # the optimizer assigned to .data
+                    shard.value = param.data
+                shard.grad, shard.state = param.grad, state.pop(param, {})
                 param.grad = None
                 param.data = placeholder
                 if stand_in is not None:
@@ -306,7 +338,7 @@ class MeshStore(Store):
         params = {slot.name: (slot.info, slot.layout) for slot in self.slots}
         with autograd.unintercepted():
             devices = {slot.name: slot.param.device.type for slot in self.slots}
-        self.buckets = Buckets(self.mesh, params, devices)
+        self.buckets = Buckets(self.mesh, params, devices, self._state.plan)
         self.gatherer = Gatherer(self.buckets, self.shards, self.rank, self._unsharded)
         self.reducer = Reducer(self.buckets, self.slots, self.shards, self.rank)
         self._scheduler.attach(self._state.uid, Collectives(self.gatherer, self.reducer))

@@ -36,7 +36,8 @@ class _Bucket:
         rest = [axis for axis in mesh.data if axis not in sharded]
         self.replicas = comm.group(mesh.peers(rank, rest), "gradient")
         self.shapes = [tile_shape(slot, mesh, rank) for slot in slots]
-        self.scatter_label = self.layout.label("gradient", "backward") if self.layout else None
+        self.dtype = slots[0].reduce_dtype
+        self.scatter_label = self.layout and self.layout.label("gradient", "backward", self.dtype)
         self.local_shapes = [s.layout.local_shape(s.info.shape, mesh, rank) for s in slots]
         self.counts = list(map(prod, self.local_shapes))
         self.label = _label(slots, self.counts)
@@ -134,7 +135,7 @@ class Reducer:
         with torch.inference_mode(False):
             tiles = _or_zeros(grads, bucket.slots, bucket.shapes)
             if bucket.layout is None:
-                flat = _flatten(tiles, self._buffer(bucket)).div_(self._replicas)
+                flat = _flatten(tiles, bucket.dtype, self._buffer(bucket)).div_(self._replicas)
                 work = bucket.replicas.all_reduce(flat, bucket.label)
                 reduction = _Reduction(self._launched, bucket, flat, work, consumed)
             else:
@@ -222,15 +223,16 @@ class Reducer:
         if not param.is_cpu:
             return None
         if bucket not in self._buffers or autograd.is_aliased(self._buffers[bucket]):
-            self._buffers[bucket] = param.new_empty(sum(bucket.counts))
+            self._buffers[bucket] = param.new_empty(sum(bucket.counts), dtype=bucket.dtype)
         return self._buffers[bucket].detach()
 
     def _reduce_scatter(
         self, bucket: _Bucket, layout: FlatLayout, tiles: list[Tensor], consumed: bool
     ) -> _Reduction:
-        first = tiles[0]
-        flat = first.reshape(-1) if layout.in_place else first.new_empty(sum(layout.sizes))
-        if not layout.in_place:
+        if layout.in_place:
+            flat = tiles.pop().reshape(-1).to(bucket.dtype)
+        else:
+            flat = tiles[0].new_empty(sum(layout.sizes), dtype=bucket.dtype)
             tiles = [tile.contiguous() for tile in tiles]  # or the side stream would allocate
         own = flat.new_empty(sum(bucket.counts))
         with self.streams.fork(flat.device):
@@ -261,7 +263,7 @@ class Reducer:
         if reduction.work is not None:
             reduction.work.wait()
         bucket, grads = reduction.bucket, {}
-        parts = reduction.result.split(bucket.counts)
+        parts = reduction.result.to(bucket.slots[0].dtype).split(bucket.counts)
         for slot, part, shape in zip(bucket.slots, parts, bucket.local_shapes, strict=True):
             if used >> slot.index & 1:
                 grads[slot] = part if len(shape) == 1 else part.view(shape)
@@ -290,9 +292,11 @@ class Reducer:
             grads = [self.own.pop(s, None) if s in self._shards else s.param.grad for s in run]
             shapes = [slot.info.shape for slot in run]
             counts = list(map(prod, shapes))
-            flat = _flatten(_or_zeros(grads, run, shapes)).div_(self._model.size)
+            flat = _flatten(_or_zeros(grads, run, shapes), run[0].reduce_dtype).div_(
+                self._model.size
+            )
             self._model.all_reduce(flat, _label(run, counts)).wait()
-            for slot, part in zip(run, flat.split(counts), strict=True):
+            for slot, part in zip(run, flat.to(run[0].dtype).split(counts), strict=True):
                 whole = part.view(slot.info.shape)
                 if slot in self._shards:
                     tile = slot.layout.only(mesh.model).ranges(whole.shape, mesh, self._rank)
@@ -309,15 +313,21 @@ def _or_zeros(
     grads: Sequence[Tensor | None], slots: Sequence[Slot], shapes: Sequence[Sequence[int]]
 ) -> list[Tensor]:
     given = zip(grads, slots, shapes, strict=True)
-    return [slot.param.new_zeros(shape) if grad is None else grad for grad, slot, shape in given]
+    return [s.param.new_zeros(shape, dtype=s.dtype) if g is None else g for g, s, shape in given]
 
 
-def _flatten(grads: Sequence[Tensor], out: Tensor | None = None) -> Tensor:
-    return torch.cat([(g.to_dense() if g.is_sparse else g).reshape(-1) for g in grads], out=out)
+def _flatten(grads: Sequence[Tensor], dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
+    parts = [(g.to_dense() if g.is_sparse else g).reshape(-1) for g in grads]
+    if parts[0].dtype is dtype:
+        return torch.cat(parts, out=out)
+    counts = [len(part) for part in parts]
+    out = parts[0].new_empty(sum(counts), dtype=dtype) if out is None else out
+    autograd.foreach_copy_(out.split(counts), parts)
+    return out
 
 
 def _label(slots: Sequence[Slot], counts: Sequence[int]) -> Label:
-    sizes = tuple((s.name, n * s.info.itemsize) for s, n in zip(slots, counts, strict=True))
+    sizes = tuple((s.name, n * s.reduce_dtype.itemsize) for s, n in zip(slots, counts, strict=True))
     return Label("gradient", "backward", sizes)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from nbdist._torch import autograd
 from nbdist.sharding.mesh_store import MeshStore
+from nbdist.sharding.precision import CastOf
 from nbdist.sharding.state import JobState
 from nbdist.sharding.store import Slot
 from nbdist.sharding.unsharded import UnshardedCache
@@ -24,8 +25,12 @@ def regathering(
     if not (reshards and torch.is_grad_enabled() and autograd.can_hook_saved_tensors()):
         return nullcontext()
     updates, version = state.updates, state.version
-    dtypes = {shard.value.dtype for shard in store.shards.values()}
+    dtypes = {slot.param_dtype or slot.dtype for slot in store.shards}
     in_window, in_use = store.gatherer.owners, unsharded.owners
+
+    def owner(address: int) -> Gathered | None:
+        found: Any = in_window.get(address) or in_use.get(address)
+        return (found[0].slot, found[1]) if found and type(found[0]) is CastOf else found
 
     def pack(tensor: Tensor) -> tuple[Any, ...]:
         """This runs for every activation too, so it rules those out first."""
@@ -36,10 +41,10 @@ def regathering(
         elif tensor.layout is torch.strided:
             dtype, offset = tensor.dtype, tensor.storage_offset()
             address = tensor.data_ptr() - int(offset) * dtype.itemsize
-            if found := in_window.get(address) or in_use.get(address):
+            if found := owner(address):
                 slot = found[0] if found[1].dtype is dtype else None
             elif len(dtypes) > 1 or dtype not in dtypes:
-                found = _cast_from(tensor, lambda at: in_window.get(at) or in_use.get(at))
+                found = _cast_from(tensor, owner)
                 slot = found and found[0]
             if slot and found and store.is_tile(*found) and not _is_lazy(tensor):
                 return regather, slot, dtype, tensor.shape, tensor.stride(), offset

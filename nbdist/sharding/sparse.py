@@ -23,7 +23,7 @@ def average_sparse(slot: Slot) -> None:
     note = len(ids), grad is not None and not grad.is_sparse
     counts, dense = zip(*group.share_object(note, f"reducing {slot.name}"), strict=True)
     joined = []
-    for own, width in (ids, 1), (rows, param.shape[1:].numel()):
+    for own, width in (ids, 1), (rows.to(slot.reduce_dtype), param.shape[1:].numel()):
         sizes = [count * width for count in counts]
         flat = own.new_empty(sum(sizes))
         tensors = ((slot.name, tuple(size * own.itemsize for size in sizes)),)
@@ -31,6 +31,6 @@ def average_sparse(slot: Slot) -> None:
         group.all_gather(flat, own.reshape(-1), sizes, label).wait()
         joined.append(flat.view(sum(counts), *own.shape[1:]))
     mean = torch.sparse_coo_tensor(
-        joined[0][None], joined[1] / group.size, param.shape, check_invariants=False
+        joined[0][None], joined[1].to(slot.dtype) / group.size, param.shape, check_invariants=False
     ).coalesce()
     param.grad = mean.to_dense() if any(dense) else mean

@@ -45,6 +45,8 @@ class JobState:
     """Why the job has ended, if it has."""
     depth: int = 0
     """How many calls of the model are running."""
+    called: bool = False
+    """Whether the model itself has been called, and not only its submodules."""
     sync: bool = True
     """False under `Job.no_sync`."""
     unsynced: int = 0
@@ -63,6 +65,11 @@ class JobState:
     def phase(self) -> str | None:
         """Which pass is running, if any."""
         return "backward" if autograd.in_backward() else "forward" if self.depth else None
+
+    @property
+    def computing(self) -> bool:
+        """Whether parameters are read for the model's own ops, and so in ``param_dtype``."""
+        return bool(self.depth) or (self.called and autograd.in_backward_op())
 
     @property
     def mode(self) -> tuple[Any, ...]:

@@ -11,8 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from nbdist.plan import Layout, ParamInfo, Placement, Resolved
+from nbdist.plan import Layout, ParamInfo, Placement, Plan, Resolved
 from nbdist.sharding.tiles import Tile
+
+_NO_CASTS = Plan()
 
 
 @dataclass(eq=False)
@@ -30,6 +32,18 @@ class Slot:
 
     def __post_init__(self) -> None:
         self.name = self.info.name
+        self.follow(_NO_CASTS)
+
+    def follow(self, plan: Plan) -> None:
+        """Take the dtypes of the plan in force."""
+        info, computed = self.info, self.info.computed(plan)
+        self.dtype: torch.dtype = getattr(torch, info.dtype)
+        """As it is stored. In a pass, ``param.dtype`` gives `param_dtype`."""
+        self.param_dtype: torch.dtype | None = None
+        """As it is computed with, if that differs."""
+        if computed is not info:
+            self.param_dtype = getattr(torch, computed.dtype)
+        self.reduce_dtype: torch.dtype = getattr(torch, info.reduced(plan).dtype)
 
     @property
     def layout(self) -> Layout:
@@ -179,11 +193,18 @@ class Store(Source):
         job notices and calls `write`, so such a change must not reach anyone else before that.
         """
 
+    def read_cast(self, slot: Slot) -> Tensor:
+        """As `read`, but in the slot's ``param_dtype``. `write` takes a changed one back."""
+        return self.read(slot).to(slot.param_dtype)
+
+    def forget_cast(self, slot: Slot) -> None:
+        """User code has reached the memory of a plain slot, and may have changed it."""
+
     def read_once(self, slot: Slot) -> Tensor:
         """A copy of the whole value, for saving. It alone travels, and nothing keeps it."""
         return self.read(slot).detach().clone()
 
-    def reread(self, slot: Slot) -> None:
+    def reread(self, slot: Slot, cast: bool = False) -> None:
         """The job has answered a read with the copy that it keeps."""
 
     @abstractmethod
@@ -248,7 +269,7 @@ class Store(Source):
     def zero_grad(self, slot: Slot) -> None:
         """Fill the gradient with zeros."""
         param = slot.param
-        self.write_grad(slot, torch.zeros(param.shape, dtype=param.dtype, device=param.device))
+        self.write_grad(slot, torch.zeros(param.shape, dtype=slot.dtype, device=param.device))
 
     @abstractmethod
     def grad_norms(self, slots: Sequence[Slot], order: float) -> Tensor:

@@ -74,6 +74,8 @@ class Completion:
     _aliases: dict[str, str]
     _reasons: dict[str, str]
     _trace: GraphTrace
+    reduce_dtype: torch.dtype | None = None
+    """In which parameters' gradients are summed, if the plan names one."""
     _programs: dict[tuple[Graph, int], Program] = field(default_factory=dict)
 
     @cached_property
@@ -184,7 +186,8 @@ class Completion:
             mesh = model_mesh(self.mesh)
             everyone = tuple(range(mesh.size))
             place = MeshPosition(mesh, everyone, position)
-            self._programs[graph, position] = Program(graph, self.layouts, place, everyone)
+            program = Program(graph, self.layouts, place, everyone, self.reduce_dtype)
+            self._programs[graph, position] = program
         return self._programs[graph, position]
 
     def _forward(self, graph: Graph, placed: Placed, stage: str) -> OpLayout:
@@ -273,7 +276,7 @@ def complete(
     """
     tracer, mesh = tracer or Tracer(model, example), resolved.mesh
     axes, pins = tuple(model_mesh(mesh).sizes), edge_pins(resolved)
-    trace = tracer.trace(pins, resolved.run)
+    trace = tracer.trace(pins, resolved.run, policy=resolved.policy)
     pinned = {name: one for name, one in resolved.pins.items() if isinstance(one, Layout)}
     served = {name for name, one in resolved.pins.items() if isinstance(one, Served)}
     on_model = {name: layout.only(axes) for name, layout in pinned.items()}
@@ -297,9 +300,10 @@ def complete(
         if name not in served:
             layouts[name] = layout
         reasons[name] = _reason(name, layout, resolved, propagation, trace)
-    completion = Completion(mesh, layouts, parameters, aliases, reasons, trace)
+    dtype = getattr(torch, resolved.plan.reduce_dtype) if resolved.plan.reduce_dtype else None
+    completion = Completion(mesh, layouts, parameters, aliases, reasons, trace, dtype)
     if gathered := completion.split & trace.eager_reads:
-        completion._trace = tracer.trace(pins, resolved.run, gathered)
+        completion._trace = tracer.trace(pins, resolved.run, gathered, resolved.policy)
     return completion
 
 

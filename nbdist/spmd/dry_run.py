@@ -15,7 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from nbdist._torch import tracing
-from nbdist.sharding import parameter
+from nbdist.plan import ForwardPolicy
+from nbdist.sharding import parameter, precision, recompute
 from nbdist.spmd.example import Example
 from nbdist.spmd.model_copy import copy_model
 from nbdist.spmd.recorder import tensors_in
@@ -49,7 +50,8 @@ def _stand_in_class(cls: type) -> type:
 class DryRun:
     """``model`` is the copy, and ``stand_ins`` has its parameters by the ids of the originals.
 
-    ``make(name, like)`` gives the value of a parameter or, with no name, of a tensor on meta.
+    ``make(name, like)`` gives the value of a parameter or, with no name, of a tensor on meta. The
+    copy computes as ``policy`` says: its parameters have the dtype that a job would cast them to.
     """
 
     def __init__(
@@ -57,19 +59,25 @@ class DryRun:
         model: nn.Module,
         device: torch.device,
         make: Callable[[str | None, Tensor], Tensor],
+        policy: ForwardPolicy,
         hooks: bool = False,
     ) -> None:
         self.device, self.make = device, make
+        self._dtype = getattr(torch, policy.param_dtype) if policy.param_dtype else None
         self.values: dict[str, Tensor] = {}
         self.stand_ins: dict[int, Tensor] = {}
         with _own_generators(device), torch.inference_mode(False):
             for name, original in model.named_parameters():
-                self.values[name] = make(name, original)
-                self.stand_ins[id(original)] = self._stand_in(name, original)
+                with tracing.unintercepted():
+                    shape, dtype = original.shape, original.dtype
+                dtype = self._dtype if name in policy.cast else dtype
+                self.values[name] = make(name, torch.empty(shape, dtype=dtype, device="meta"))
+                self.stand_ins[id(original)] = self._stand_in(name, original, dtype)
             self.model = copy_model(model, self._convert, hooks)
+        recompute.install(self.model, policy.recompute)
 
-    def _stand_in(self, name: str, original: Tensor) -> Tensor:
-        like = torch.empty(0, dtype=original.dtype, device=self.device)
+    def _stand_in(self, name: str, original: Tensor, dtype: torch.dtype | None) -> Tensor:
+        like = torch.empty(0, dtype=dtype, device=self.device)
         made = nn.Parameter(parameter.placeholder(like, original.shape), original.requires_grad)
         if tracing.has_gradient_hooks(original) and made.requires_grad:
             made.register_hook(lambda grad: None)  # the recorder falls back for these
@@ -112,7 +120,8 @@ class DryRun:
             torch.enable_grad(),
             tracing.uncompiled(),
         ):
-            yield example.build(self.device)
+            arguments = example.build(self.device)
+            yield precision.cast_inputs(*arguments, self._dtype) if self._dtype else arguments
 
     def autocast(self, example: Example) -> torch.autocast:
         return torch.autocast(self.device.type, example.autocast, example.autocast is not None)

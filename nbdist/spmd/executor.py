@@ -81,7 +81,8 @@ class Executor:
         for fallback in completion.fallbacks:
             if fallback.module in completion.opaque:
                 self.report(fallback)
-        self._model, self._plan = model, (edge_pins(resolved), eager, completion.split)
+        self._model, self._reduce_dtype = model, completion.reduce_dtype
+        self._plan = edge_pins(resolved), eager, completion.split, resolved.policy
         self._recorded: RecordedModel | None = None
         self._sets: dict[tuple[bytes, ...], ProgramSet] = {}
         self._programs: dict[tuple[bytes, tuple[int, ...]], Program] = {}
@@ -154,7 +155,7 @@ class Executor:
     def _program(self, graph: Graph, digest: bytes, owners: tuple[int, ...]) -> Program:
         if (digest, owners) not in self._programs:
             self.lowered += 1
-            program = Program(graph, self.layouts, self.place, owners)
+            program = Program(graph, self.layouts, self.place, owners, self._reduce_dtype)
             _remember(self._programs, (digest, owners), program)
         return self._programs[digest, owners]
 

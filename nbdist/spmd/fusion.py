@@ -31,7 +31,7 @@ def fuse(steps: Sequence[Instruction], results: Sequence[int]) -> list[Instructi
             if isinstance(after, Reshard):
                 after.scatter = Scatter.fusing(after.transfer, step.summed)
                 step.deferred = after.scatter is not None
-        elif isinstance(step, Reshard) and isinstance(after, SumGradient):
+        elif isinstance(step, Reshard) and isinstance(after, SumGradient) and not after.dtype:
             step.scatter_back = Scatter.fusing(step.transfer.reverse, after.axes)
             if step.scatter_back is not None:
                 step.writes = after.writes

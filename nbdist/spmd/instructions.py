@@ -114,12 +114,14 @@ class Reshard(Instruction):
 class SumGradient(Instruction):
     reduction: Collective
     axes: tuple[str, ...]
+    dtype: torch.dtype | None = None
+    """That of the sum, if it is not the gradient's own."""
 
     def collectives(self, backward: bool) -> list[Collective]:
         return [self.reduction] if backward else []
 
     def function(self, x: Tensor) -> Any:
-        return _SumGradientFunction.apply(x, self.reduction)
+        return _SumGradientFunction.apply(x, self)
 
 
 @dataclass(eq=False)
@@ -239,24 +241,24 @@ class Compute(Instruction):
         return (self.sum(result),)
 
 
-def _reduced(tensor: Tensor, reduction: Collective) -> Tensor:
+def _reduced(tensor: Tensor, reduction: Collective, dtype: torch.dtype | None = None) -> Tensor:
     """The sum over the trainers. Autograd sees only a copy, so the gradient passes unchanged."""
-    total = tensor.clone(memory_format=torch.contiguous_format)
+    total = tensor.to(dtype or tensor.dtype, memory_format=torch.contiguous_format, copy=True)
     if total.numel():
         group(reduction.members).all_reduce(total.detach(), reduction.label).wait()
-    return total
+    return total if dtype is None else total.to(tensor.dtype)
 
 
 class _SumGradientFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, reduction: Collective) -> Tensor:
+    def forward(ctx: Any, tensor: Tensor, step: SumGradient) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.reduction = reduction
+        ctx.step = step
         return tensor.view_as(tensor)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Any:
-        return None if grad is None else _reduced(grad, ctx.reduction), None
+        return None if grad is None else _reduced(grad, ctx.step.reduction, ctx.step.dtype), None
 
 
 class _ReshardFunction(torch.autograd.Function):

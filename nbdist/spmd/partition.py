@@ -51,7 +51,9 @@ class Program:
         layouts: Mapping[str, Layout],
         place: MeshPosition,
         owners: tuple[int, ...],
+        reduce_dtype: torch.dtype | None = None,
     ) -> None:
+        self._reduce_dtype = reduce_dtype
         self.graph, self.place, self.owners = graph, place, owners
         self.steps: list[Instruction] = []
         self.placed: list[Placed] = []
@@ -116,10 +118,12 @@ class Program:
             slot = self._emit(Reshard(transfer), slot, need.form.layout)
         if need.shared:
             shape = Form(need.form.layout, join).shape(meta.shape, self.place, len(self.owners))
-            size = (self.graph.names[value], prod(shape) * meta.dtype.itemsize)
+            cast = self._reduce_dtype if join is None and meta.dtype.is_floating_point else None
+            size = (self.graph.names[value], prod(shape) * (cast or meta.dtype).itemsize)
             label = Label("gradient" if join is None else kind, "backward", (size,))
             reduction = Collective("all_reduce", self.place.along(need.shared), label)
-            slot = self._emit(SumGradient(reduction, need.shared), slot, need.shared)
+            total = SumGradient(reduction, need.shared, None if cast is meta.dtype else cast)
+            slot = self._emit(total, slot, need.shared)
         return self._rejoin(slot, join, need.form.join, need.stretch or ())
 
     def _rejoin(self, slot: int, source: int | None, target: int | None, stretch: Any = ()) -> int:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from nbdist._torch import tracing
-from nbdist.plan import Layout, PlanError, Resolved
+from nbdist.plan import ForwardPolicy, Layout, PlanError, Resolved
 from nbdist.plan.errors import literal
 from nbdist.spmd.rules.shapes import pin
 
@@ -52,8 +52,12 @@ class RecordedModel:
         pins: Collection[EdgePin],
         elsewhere: Collection[str],
         split: Collection[str],
+        policy: ForwardPolicy,
     ) -> None:
         self.model, self.device, self.split = model, device, frozenset(split)
+        self.casts: dict[str | None, torch.dtype] = {
+            name: getattr(torch, policy.param_dtype or "") for name in policy.cast
+        }
         self._parameters = dict(model.named_parameters())  # held, so that their ids stay theirs
         self.names = {id(parameter): name for name, parameter in self._parameters.items()}
         modules = dict(model.named_modules(remove_duplicate=False))

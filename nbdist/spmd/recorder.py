@@ -78,7 +78,7 @@ class Recorder(TorchFunctionMode):
     def __init__(self, recorded: RecordedModel, runner: Runner) -> None:
         super().__init__()
         self.recorded, self.runner = recorded, runner
-        self.tape = Tape(recorded.device)
+        self.tape = Tape(recorded.device, recorded.casts)
         self.paused = False
         self._names, self._device = recorded.names, recorded.device
         self._kind = recorded.device.type

@@ -36,8 +36,8 @@ class Tape:
     objects for the garbage collector to walk, and a tape that repeats finds its `Graph` by them.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, casts: Mapping[str | None, torch.dtype]) -> None:
+        self.device, self._casts = device, casts
         self.clear()
 
     def clear(self) -> None:
@@ -69,8 +69,8 @@ class Tape:
         if value is not None and self._versions[value] == version >= 0:
             return value
         value = self._read[id(tensor)] = len(self.metas)
-        trained = tensor.requires_grad
-        source = _source(value, name, tensor.shape, tensor.stride(), tensor.dtype, trained)
+        trained, dtype = tensor.requires_grad, self._casts.get(name) or tensor.dtype
+        source = _source(value, name, tensor.shape, tensor.stride(), dtype, trained)
         if name is None:
             with torch.set_grad_enabled(trained):
                 copy = tensor.clone(memory_format=torch.contiguous_format)

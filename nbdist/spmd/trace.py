@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from nbdist._torch import tracing
-from nbdist.plan import PlanError
+from nbdist.plan import ForwardPolicy, PlanError
 from nbdist.spmd.dry_run import DryRun, StandIn, roots_of
 from nbdist.spmd.example import Example, invent
 from nbdist.spmd.graph import Graph
@@ -58,8 +58,9 @@ class Tracer:
         pins: tuple[EdgePin, ...] = (),
         elsewhere: Collection[str] = (),
         split: Collection[str] = (),
+        policy: ForwardPolicy | None = None,
     ) -> GraphTrace:
-        key = pins, frozenset(elsewhere), frozenset(split)
+        key = pins, frozenset(elsewhere), frozenset(split), policy or ForwardPolicy()
         if key not in self._traces:
             self._traces[key] = _trace(self.model, self.example, *key)
         return self._traces[key]
@@ -76,9 +77,10 @@ def _trace(
     pins: Any,
     elsewhere: frozenset[str],
     split: Any,
+    policy: ForwardPolicy,
     hooks: bool = False,
 ) -> GraphTrace:
-    run = _RecordedRun(model, hooks, pins, elsewhere, split)
+    run = _RecordedRun(model, hooks, policy, pins, elsewhere, split)
     with run.step(example) as (args, kwargs):
         try:
             with run.autocast(example):
@@ -92,12 +94,12 @@ def _trace(
             module = run.recorded.innermost(reversed(frames))
             unseen = tracing.in_transform(frames)
             if (unseen or isinstance(error, tracing.Uncomputed)) and module not in elsewhere:
-                trace = _trace(model, example, pins, elsewhere | {module}, split, hooks)
+                trace = _trace(model, example, pins, elsewhere | {module}, split, policy, hooks)
                 trace.opaque |= {module}
                 trace.fallbacks[Fallback(module, "forward", "its code can't be followed")] = None
                 return trace
             if not hooks and tracing.has_forward_hooks(model):  # it may not work without them
-                return _trace(model, example, pins, elsewhere, split, hooks=True)
+                return _trace(model, example, pins, elsewhere, split, policy, hooks=True)
             if not run.invented:
                 raise PlanError(
                     f"The model fails on the example ({cause}). Pass one trainer's batch, as a "
@@ -111,9 +113,10 @@ def _trace(
 class _RecordedRun(DryRun):
     """A `Runner` that notes each graph and makes up its outputs. Other code reads constants."""
 
-    def __init__(self, model: nn.Module, hooks: bool, *plan: Any) -> None:
-        super().__init__(model, device_of(model), self._constant, hooks)
-        self.recorded, self.trace = RecordedModel(self.model, self.device, *plan), GraphTrace()
+    def __init__(self, model: nn.Module, hooks: bool, policy: ForwardPolicy, *plan: Any) -> None:
+        super().__init__(model, device_of(model), self._constant, policy, hooks)
+        self.recorded = RecordedModel(self.model, self.device, *plan, policy)
+        self.trace = GraphTrace()
         self.anchor = torch.zeros((), requires_grad=True)
         self.invented = False  # whether Python may have acted on made-up values
         self.recomputing = False

@@ -62,6 +62,7 @@ class HostedBlock:
         self.value, self._alias = shared_copy(value) if sync else (value.clone(), None)
         self.unit = unit.Unit(self.value, recipe, options)
         self.updates = 0
+        self._cast: Tensor | None = None
         teams = [range(trainers)] if sync else [[rank] for rank in range(trainers)]
         self._lanes = [_Lane(team, None if grad is None else grad.clone()) for team in teams]
         self._queues: list[deque[BlockOperation]] = [deque() for _ in range(trainers)]
@@ -200,6 +201,7 @@ class HostedBlock:
             lane.grad = unit.scale(
                 lane.grad.coalesce() if lane.grad.is_sparse else lane.grad, factor
             )
+            self._cast = None
             self.unit.step(lane.grad, options)
             if not self.sync:
                 self._staleness[rank][self.updates - self._seen[rank]] += 1
@@ -216,7 +218,8 @@ class HostedBlock:
             if len(lane.cleared) == len(lane.members):
                 lane.grad = None
         key = rank if len(lane.members) <= _KEPT_APART else 0
-        lane.pushed[key] = unit.add(lane.pushed.get(key), upload(grad, self.value.device))
+        grad = upload(grad, self.value.device).to(self.value.dtype)
+        lane.pushed[key] = unit.add(lane.pushed.get(key), grad)
 
     def rescale(self, rank: int, factor: float | None) -> None:
         """Scale or drop what a backward that failed had pushed."""
@@ -227,6 +230,7 @@ class HostedBlock:
             unit.scale(pushed[rank], factor)
 
     def shift(self, rank: int, delta: Tensor) -> None:
+        self._cast = None
         self.value.add_(upload(delta, self.value.device))
         self.updates += 1
 
@@ -245,19 +249,26 @@ class HostedBlock:
             self._last_write[what] = stamp
             self._set(rank, what, content)
 
-    def pull(self, rank: int) -> Tensor:
+    def pull(self, rank: int, dtype: torch.dtype | None = None) -> Tensor:
         """The value, to be sent."""
-        value = self.use(rank)
+        value = self.use(rank, dtype)
         return self._alias if value is self.value and self._alias is not None else value
 
-    def use(self, rank: int) -> Tensor:
-        """The value, as it will stay until this trainer's next update."""
+    def use(self, rank: int, dtype: torch.dtype | None = None) -> Tensor:
+        """The value, as it will stay until this trainer's next update. All share a cast of it."""
         self._seen[rank] = self.updates
+        if dtype is not None:
+            if (written := self._own(rank, "value", None)) is not None:
+                return written.to(dtype)
+            if self._cast is None or self._cast.dtype is not dtype:
+                self._cast = self.value.to(dtype)
+            return self._cast
         return self._own(rank, "value", self.value) if self.sync else self.value.clone()
 
-    def rows(self, rank: int, ids: Tensor) -> Tensor:
+    def rows(self, rank: int, ids: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         self._seen[rank] = self.updates
-        return self._own(rank, "value", self.value).index_select(0, upload(ids, self.value.device))
+        rows = self._own(rank, "value", self.value).index_select(0, upload(ids, self.value.device))
+        return rows if dtype is None else rows.to(dtype)
 
     def state(self, rank: int) -> dict[str, Any]:
         return unit.map_tensors(self._own(rank, "state", self.unit.state), torch.clone)
@@ -307,6 +318,7 @@ class HostedBlock:
 
     def _set(self, rank: int, what: str, content: Any) -> None:
         if what == "value":
+            self._cast = None
             self.value.copy_(content)
         elif what == "state":
             self.unit.state = content

@@ -29,6 +29,7 @@ class LocalCopy:
         self.grad = served.read_grad("move") if served.has_grad else None
         served.write_grad(None)
         self._used = False
+        self._cast: Tensor | None = None
         self.outdated = False
         """Whether the copy is to be pulled again before its next use."""
         self._changed = self._state_changed = False
@@ -40,11 +41,19 @@ class LocalCopy:
                 progress = self.unit.value - self._last if self._changed else None
                 self._last.copy_(value)
                 self.unit.value.data.copy_(value if progress is None else progress.add_(value))
-                self.outdated = False
+                self.outdated, self._cast = False, None
             self.served.forget()
         return self.unit.value
 
+    def cast(self, value: Tensor) -> Tensor:
+        """What `read` gave, in ``param_dtype``. It is kept until the value changes."""
+        dtype = self.served.slot.param_dtype
+        if self._cast is None or self._cast.dtype is not dtype:
+            self._cast = value.to(dtype)
+        return self._cast
+
     def write(self, value: Tensor, stamp: Any) -> None:
+        self._cast = None
         self.served.write(value, stamp)
         self._last.copy_(value)
         self.unit.value.copy_(self._last)
@@ -83,6 +92,7 @@ class LocalCopy:
 
     def step(self, options: unit.Options) -> None:
         if self.grad is not None:
+            self._cast = None
             self.unit.step(self.grad.coalesce() if self.grad.is_sparse else self.grad, options)
             self._changed = self._state_changed = True
 

@@ -39,8 +39,10 @@ class _Rows(torch.autograd.Function):
         return whole, None, None, None
 
 
-def look_up(served: ServedTensor, func: Any, args: Any, kwargs: Any) -> Any:
-    """``func`` on the touched rows alone, or NotImplemented where that would differ."""
+def look_up(
+    served: ServedTensor, dtype: torch.dtype | None, func: Any, args: Any, kwargs: Any
+) -> Any:
+    """``func`` on the touched rows alone, in ``dtype``; NotImplemented where that would differ."""
     if func not in _SIGNATURES:
         return NotImplemented
     given = _SIGNATURES[func].bind(*args, **kwargs).arguments
@@ -56,7 +58,7 @@ def look_up(served: ServedTensor, func: Any, args: Any, kwargs: Any) -> Any:
     ):
         return NotImplemented
     unique, inverse = torch.unique(ids.cpu().long(), return_inverse=True)
-    rows = upload(_pull(served, unique), served.device)
+    rows = upload(_pull(served, unique, dtype), served.device)
     if (padding := given.get("padding_idx")) is not None:
         found = (unique == padding % served.shape[0]).nonzero()
         given["padding_idx"] = padding = int(found) if len(found) else None
@@ -67,7 +69,7 @@ def look_up(served: ServedTensor, func: Any, args: Any, kwargs: Any) -> Any:
     return func(**{**given, "input": positions, "weight": rows, "sparse": False})
 
 
-def _pull(served: ServedTensor, ids: Tensor) -> Tensor:
+def _pull(served: ServedTensor, ids: Tensor, dtype: torch.dtype | None) -> Tensor:
     """The rows of ``ids``, which are sorted. Every block is asked, to count its staleness."""
     size = served.shape[0]
     for end in ids[[0, -1]].tolist() if len(ids) else ():
@@ -77,5 +79,5 @@ def _pull(served: ServedTensor, ids: Tensor) -> Tensor:
     requests = []
     for part, own in zip(served.parts, ids.tensor_split(starts.tolist()), strict=True):
         part.record("other", "forward", own.nbytes, outgoing=True)
-        requests.append((part, HostedBlock.rows, own - part.block.start))
+        requests.append((part, HostedBlock.rows, own - part.block.start, dtype))
     return torch.cat([answer.result("parameter", "forward") for answer in ask(requests)])

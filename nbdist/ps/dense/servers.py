@@ -79,9 +79,7 @@ class Servers:
             bucket.append(one)
             size += one.slot.info.nbytes
             if size >= BUCKET_BYTES or one is wanted[-1]:
-                answers = iter(
-                    ask([(part, HostedBlock.pull) for each in bucket for part in each.parts])
-                )
+                answers = iter(ask([pull for each in bucket for pull in each.pulls()]))
                 for each in bucket:
                     each.coming = [next(answers) for _ in each.parts]
                 bucket, size = [], 0

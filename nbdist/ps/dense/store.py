@@ -25,6 +25,7 @@ from nbdist.ps.prediction import mode_of
 from nbdist.ps.remote.placed import PlacedModules
 from nbdist.ps.route import ask
 from nbdist.sharding import coordinator
+from nbdist.sharding.precision import CastOf, overwritten
 from nbdist.sharding.state import JobState
 from nbdist.sharding.store import Content, ContentSpec, Move, ParamGroup, Slot, Store
 from nbdist.sharding.unsharded import UnshardedCache
@@ -49,6 +50,7 @@ class ServedStore(Store):
             job, self.served, self._before_remote_use, on_grad, settle_grads
         )
         self._sync = True
+        self._param_dtype: str | None = None
         # Counted from the last plan or recovery: after async mode, job.step differs by trainer.
         self._steps = 0
         self._local_steps = 0
@@ -125,6 +127,10 @@ class ServedStore(Store):
     def arrange(self, resolved: Resolved) -> None:
         self._sync, self._leaving = resolved.plan.ps_mode == "sync", {}
         self._steps = 0
+        if resolved.plan.param_dtype != self._param_dtype:
+            self._param_dtype = resolved.plan.param_dtype
+            for served in self.served.values():
+                served.forget()
         self._servers.keep(self.served.values())
         self._staleness.arrange(resolved, self._servers.workers)
         self._modules.arrange(resolved)
@@ -137,6 +143,16 @@ class ServedStore(Store):
             self._forget(self.served.values())
 
     def read(self, slot: Slot) -> Tensor:
+        if slot.param_dtype and slot not in self._copies:  # what is prefetched and kept is cast
+            self._staleness.reading()
+            return self.read_once(slot)
+        return self._read(slot)
+
+    def read_cast(self, slot: Slot) -> Tensor:
+        copy = self._copies.get(slot)
+        return self._read(slot) if copy is None else copy.cast(self._read(slot))
+
+    def _read(self, slot: Slot) -> Tensor:
         self._staleness.reading()
         copy, served = self._copies.get(slot), self.served[slot]
         if copy is None or copy.outdated:
@@ -150,6 +166,8 @@ class ServedStore(Store):
         return value.to(slot.param.device, copy=True)
 
     def write(self, slot: Slot, value: Tensor) -> None:
+        if value.dtype is not slot.dtype:
+            value = overwritten(slot, self.read(slot), value)
         self._holder(slot).write(value, self._stamp(slot, "value"))
 
     def read_state(self, slot: Slot) -> dict[str, Any]:
@@ -163,8 +181,9 @@ class ServedStore(Store):
         if slot in self._copies:
             return NotImplemented
         self._staleness.reading()
-        self._unsharded.release(slot)
-        return rows.look_up(self.served[slot], func, args, kwargs)
+        self._release(slot)
+        dtype = slot.param_dtype if self.job.computing else None
+        return rows.look_up(self.served[slot], dtype, func, args, kwargs)
 
     # Gradients
 
@@ -302,8 +321,12 @@ class ServedStore(Store):
         """The module's host is about to use these slots, so it needs this trainer's changes."""
         self._staleness.reading()
         for slot in slots:
-            self._unsharded.release(slot)
+            self._release(slot)
         self._servers.flush()
+
+    def _release(self, slot: Slot) -> None:
+        self._unsharded.release(slot)
+        self._unsharded.release(CastOf(slot))
 
     def _holder(self, slot: Slot) -> ServedTensor | LocalCopy:
         return self._copies.get(slot) or self.served[slot]

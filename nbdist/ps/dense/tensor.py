@@ -53,10 +53,15 @@ class ServedTensor:
     def needs_pull(self) -> bool:
         return self.coming is None and (self._kept is None or self.slot.param.requires_grad)
 
+    def pulls(self) -> list[tuple[Any, ...]]:
+        """The requests of a `read`. Geo mode trains on what it pulls, so that is not cast."""
+        dtype = None if self.mode == "geo" else self.slot.param_dtype
+        return [(part, HostedBlock.pull, dtype) for part in self.parts]
+
     def read(self, phase: str) -> Tensor:
         """Trainers keep a frozen tensor, instead of pulling it at each step."""
         if self.needs_pull:
-            self.coming = ask([(part, HostedBlock.pull) for part in self.parts])
+            self.coming = ask(self.pulls())
         if self.coming is not None:
             answers, self.coming = self.coming, None
             self._kept = upload(self._join(answers, "parameter", phase), self.device)
@@ -68,7 +73,9 @@ class ServedTensor:
         """The value may change."""
         answers, self.coming, self._kept = self.coming, None, None
         for part, _, _ in answers or ():
-            part.record("parameter", "forward", self.slot.info.block_bytes(part.block), False)
+            rows, dtype = part.block.stop - part.block.start, self.slot.param_dtype
+            size = rows * self.shape[1:].numel() * (dtype or self.slot.dtype).itemsize
+            part.record("parameter", "forward", size, False)
 
     def write(self, value: Tensor, stamp: Any) -> None:
         self.forget()
@@ -99,6 +106,7 @@ class ServedTensor:
         grad, self._unsent = self._unsent, None
         if grad is not None:
             self._pushed = True
+            grad = (grad.coalesce() if grad.is_sparse else grad).to(self.slot.reduce_dtype)
             for part, piece in self.cut(download_sparse(grad) if grad.is_sparse else grad):
                 part.tell(
                     HostedBlock.push,
@@ -122,7 +130,7 @@ class ServedTensor:
     def read_grad(self, phase: str) -> Tensor:
         grad = self.fetch(HostedBlock.grad, (self._weight() or 0.0), kind="gradient", phase=phase)
         if grad is None:
-            return torch.zeros(self.shape, dtype=self.slot.param.dtype, device=self.device)
+            return torch.zeros(self.shape, dtype=self.slot.dtype, device=self.device)
         return upload(grad, self.device, copy=True)
 
     def write_grad(self, grad: Tensor | None) -> None:

@@ -45,6 +45,7 @@ class PendingForward:
             [param.requires_grad for param in deployment.params],
             autocast if torch.is_autocast_enabled(kind) else None,
             autograd.in_backward(),
+            caller.owner.cast_dtypes(deployment.params) if caller.owner else [],
         )
         tensors = [(t, t.requires_grad, t.is_cpu and kind != "cpu") for t in self._inputs]
         finished = [deployment.finished.pop() for _ in range(len(deployment.finished))]

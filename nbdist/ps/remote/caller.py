@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from nbdist import ps, runtime
@@ -31,6 +32,9 @@ class Owner(Protocol):
 
     def key(self, param: Tensor) -> str | None:
         """The key of the parameter's block there, if it has one."""
+
+    def cast_dtypes(self, params: Sequence[Tensor]) -> list[torch.dtype | None]:
+        """For each, the dtype to compute in now, if that is not the stored one."""
 
     def prepare(self, params: Sequence[Tensor]) -> Any:
         """Called before a forward. The result changes when the parameters are updated or moved."""

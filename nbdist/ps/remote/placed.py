@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from nbdist._torch import autograd
@@ -55,6 +56,11 @@ class PlacedModules:
     def key(self, param: Tensor) -> str | None:
         slots = self._held([param])
         return self._served[slots[0]].parts[0].key if slots else None
+
+    def cast_dtypes(self, params: Sequence[Tensor]) -> list[torch.dtype | None]:
+        computing = self._job.computing
+        slots = (self._slots.get(id(param)) for param in params)
+        return [slot.param_dtype if slot and computing else None for slot in slots]
 
     def prepare(self, params: Sequence[Tensor]) -> Any:
         self._job.check_open()

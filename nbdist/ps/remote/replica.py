@@ -69,14 +69,14 @@ class ModuleReplica:
         changes: Changes,
         structure: bytes,
         tensors: Sequence[tuple[Tensor, bool, bool]],
-        modes: tuple[bool, Sequence[bool], str | None, bool],
+        modes: tuple[bool, Sequence[bool], str | None, bool, Sequence[torch.dtype | None]],
     ) -> tuple[bytes, list[tuple[Tensor, bool, bool]], Changes]:
         """Tensors come and go with whether they need a gradient, and whether to stay on the CPU."""
-        grad_enabled, trainable, autocast, replaying = modes
+        grad_enabled, trainable, autocast, replaying, dtypes = modes
         for number in finished:
             self._graphs.pop(number, None)
         self._mirror.apply(changes, self._device)
-        self._refresh(step)
+        self._refresh(step, dtypes)
         for param, wanted in zip(self._params, trainable, strict=True):
             param.requires_grad_(wanted)
         inputs = [
@@ -129,16 +129,15 @@ class ModuleReplica:
             )
         return of_inputs, [None if staying[n] else g for n, g in enumerate(of_params)], pushed
 
-    def _refresh(self, step: Any) -> None:
+    def _refresh(self, step: Any, dtypes: Sequence[torch.dtype | None]) -> None:
         """In async mode, a forward and its backward use one snapshot of the blocks."""
         if not self._keys:
             return
         block_server = self._blocks()
         sync = block_server.blocks[next(iter(self._keys.values()))].sync
         if sync or all(graph.step != step for graph in self._graphs.values()):
-            values = server.result(
-                block_server.ask([(key, HostedBlock.use.__name__) for key in self._keys.values()])
-            )
+            uses = [(key, HostedBlock.use.__name__, dtypes[n]) for n, key in self._keys.items()]
+            values = server.result(block_server.ask(uses))
             for number, value in zip(self._keys, values, strict=True):
                 self._params[number].data = value
 
