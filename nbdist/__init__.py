@@ -19,6 +19,8 @@ _PUBLIC = {
     "cluster": ("BusyError", "Cluster", "ClusterError", "Run", "WorkerError", "current"),
     "plan.tiles": ("plot_layout",),
     "planner": ("Explanation", "Hardware", "Search", "autoplan", "explain", "search"),
+    "integrations.trainer": ("distribute_trainer",),
+    "integrations.lightning_strategy": ("LightningStrategy",),
     "ps.remote": ("RemoteModule",),
     "ui.editor": ("PlacementEditor",),
     "ui.traffic_view": ("TrafficView",),
@@ -26,7 +28,8 @@ _PUBLIC = {
 _SUBMODULES = {"comm": "comm", "job": "job", "presets": "spmd.presets", "spmd": "spmd"}
 _HOME = {name: module for module, names in _PUBLIC.items() for name in names}
 
-__all__ = sorted([*_HOME, "presets"])
+# `from nbdist import *` must work without Lightning, which that class derives from.
+__all__ = sorted({*_HOME, "presets"} - {"LightningStrategy"})
 
 
 def __getattr__(name: str) -> Any:

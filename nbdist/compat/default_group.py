@@ -40,7 +40,8 @@ def join(here: World) -> None:
         if not dist.is_initialized():
             own.group = build(dist.PrefixStore("nbdist/default", here.store), here.timeout)
         return
-    os.environ.update(RANK=str(rank), WORLD_SIZE=str(size))
+    # The last tells Lightning that a launcher has started the processes, as torchrun does.
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), TORCHELASTIC_RUN_ID="nbdist")
     if here.epoch == 0:
         set_local_rank()
         own.group = user_groups.create(build, range(size), "default", private.FOREVER)

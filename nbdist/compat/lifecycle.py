@@ -17,7 +17,14 @@ import torch.distributed as dist
 
 from nbdist._torch import comm as private
 from nbdist.comm import c10d, channel, communicator, groups, meter, nccl_abort, pending
-from nbdist.compat import default_group, interposer, optimizer_hooks, repair, user_groups
+from nbdist.compat import (
+    default_group,
+    frameworks,
+    interposer,
+    optimizer_hooks,
+    repair,
+    user_groups,
+)
 from nbdist.runtime import environment, interrupts, membership, memory, state, waits
 from nbdist.runtime.membership import World, world
 
@@ -86,7 +93,7 @@ def start(
         cleanups.extend([user_groups.forget_all, default_group.leave])
         cleanups.extend([*interposer.install(), *optimizer_hooks.install(), *repair.install()])
         cleanups.append(memory.memory_source(optimizer_hooks.memory, thread_safe=True))
-        cleanups.extend(default_group.patch())
+        cleanups.extend([*default_group.patch(), frameworks.install()])
         if interactive:
             cleanups.append(private.patch_group_creation(user_groups.create))
             cleanups.extend(private.patch_backend_access(user_groups.in_use))

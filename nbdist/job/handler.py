@@ -1,6 +1,6 @@
 """Connects an intercepted parameter, and its entry in the optimizer's state, to its store."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -104,8 +104,11 @@ class SlotHandler:
         return self.slot.store.intercept(self.slot, func, args, kwargs)
 
 
-class HeldState(Mapping[str, Any]):
-    """Stands in ``optimizer.state`` for state that is in shards or on a server."""
+class HeldState:
+    """Stands in ``optimizer.state`` for state that is in shards or on a server.
+
+    It is no `Mapping`, so that frameworks which move every tensor of the state pass it by.
+    """
 
     def __init__(self, state: JobState, slot: Slot) -> None:
         self._state, self._slot = state, slot
@@ -121,10 +124,8 @@ class HeldState(Mapping[str, Any]):
             "job.save() and job.load()."
         )
 
-    __getitem__ = __setitem__ = __len__ = _refuse
-
-    def __iter__(self) -> Iterator[str]:
-        self._refuse()
+    __getitem__ = __setitem__ = __len__ = __iter__ = __contains__ = _refuse
+    get = items = keys = values = _refuse
 
     def __repr__(self) -> str:
         return f"<state of {self._slot.name}: see optimizer.state_dict()>"

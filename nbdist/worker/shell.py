@@ -82,6 +82,9 @@ class ZMQInteractiveShell(zmqshell.ZMQInteractiveShell):
     def showsyntaxerror(self, *args: Any, **kwargs: Any) -> None:
         self.failure = sys.exc_info()[1]
 
+    def init_prompts(self) -> None:
+        """Leave ``sys.ps1`` unset. Lightning refuses DDP where it is set."""
+
     def enable_gui(self, gui: Any = None) -> None:
         """A worker has no screen."""
 
