@@ -11,9 +11,9 @@ import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
-import cloudpickle
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
@@ -27,6 +27,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 
 from nbdist import comm
 from nbdist.checkpoint.folder import Digest, digest
+from nbdist.rpc.definitions import DefinitionPickler, DefinitionUnpickler
 
 Key = tuple[Any, ...]
 """A path into the nested state, such as ``("model", "fc.weight")``."""
@@ -54,10 +55,26 @@ class Written:
     files: dict[str, Digest] = field(default_factory=dict)
 
 
+class _FilePickler(DefinitionPickler):
+    stored = True
+
+
+class _FileUnpickler(DefinitionUnpickler):
+    def __init__(self, file: io.BytesIO, **options: Any) -> None:
+        super().__init__(file, "file", **options)
+
+
+_PICKLE: Any = SimpleNamespace(__name__="nbdist", Pickler=_FilePickler, Unpickler=_FileUnpickler)
+
+
 def serialize(value: Any) -> bytes:
     buffer = io.BytesIO()
-    torch.save(value, buffer, pickle_module=cloudpickle)
+    torch.save(value, buffer, pickle_module=_PICKLE)
     return buffer.getvalue()
+
+
+def deserialize(data: io.BytesIO) -> Any:
+    return torch.load(data, map_location="cpu", pickle_module=_PICKLE, weights_only=False)
 
 
 class Writer(dcp.DefaultSavePlanner):
@@ -214,7 +231,7 @@ class Reader(dcp.DefaultLoadPlanner):
         return self._targets.pop()
 
     def load_bytes(self, read_item: dcp.ReadItem, value: io.BytesIO) -> None:
-        self._targets = [torch.load(value, map_location="cpu", weights_only=False)]
+        self._targets = [deserialize(value)]
 
     def resolve_tensor(self, read_item: dcp.ReadItem) -> Tensor:
         target = self._targets[read_item.dest_index.index or 0]

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-import cloudpickle
 import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -200,7 +199,7 @@ def _align_schedules(optimizer: Optimizer, group: Group, found: _Companions) -> 
     settings = [{k: v for k, v in one.items() if k != "params"} for one in optimizer.param_groups]
     own = (sum(map(_epoch, followers)), [type(one).__name__ for one in followers])
     try:
-        saved = cloudpickle.dumps((settings, [one.state_dict() for one in followers]))
+        saved = serializer.dumps((settings, [one.state_dict() for one in followers]))
     except Exception as error:  # the user's own classes; recovery must go on
         print(f"nbdist: could not compare the trainers' learning rates: {error}", file=sys.stderr)
         saved = b""
@@ -208,7 +207,7 @@ def _align_schedules(optimizer: Optimizer, group: Group, found: _Companions) -> 
     _, kinds, theirs = max(reports, key=lambda report: report[0])
     if theirs in (saved, b"") or kinds != own[1]:
         return
-    settings, states = cloudpickle.loads(theirs)
+    settings, states = serializer.loads(theirs, "visit")
     for follower, one in zip(followers, states, strict=True):
         follower.load_state_dict(one)
     for param_group, values in zip(optimizer.param_groups, settings, strict=True):

@@ -5,7 +5,6 @@ from functools import partial
 from types import MethodType
 from typing import Any
 
-import cloudpickle
 import torch
 from torch import Tensor, nn
 
@@ -14,6 +13,7 @@ from nbdist.ps.remote.module import _run_now
 from nbdist.ps.tables import DynamicEmbedding
 from nbdist.ps.tables.anchor import Local
 from nbdist.ps.tables.table import ShardedTable
+from nbdist.rpc.definitions import DefinitionPickler
 from nbdist.spmd.model_copy import copy_model
 
 _LARGEST_KEPT = 16 << 20
@@ -48,7 +48,7 @@ def _strip(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu" if small else "meta", copy=True)
 
 
-class _Pickler(cloudpickle.Pickler):
+class _Pickler(DefinitionPickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, nn.Parameter) and value.numel() and not value.is_meta:
             raise TypeError("it refers to a parameter from outside its modules")

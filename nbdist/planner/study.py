@@ -1,7 +1,6 @@
 """A model without its values, ready to be explained under any number of plans."""
 
 import math
-import pickle
 import threading
 from collections.abc import Mapping
 from dataclasses import replace
@@ -25,6 +24,7 @@ from nbdist.planner.skeleton import pickled, skeleton
 from nbdist.planner.step import PlannedStep
 from nbdist.planner.trace import StepTrace
 from nbdist.planner.tracer import trace_step
+from nbdist.rpc import serializer
 from nbdist.runtime import environment
 from nbdist.sharding.parameter import Intercepted
 from nbdist.spmd.dry_run import Loss
@@ -212,7 +212,7 @@ class Study:
         packed = state.pop("_packed", None)
         vars(self).update(state)
         try:
-            model, self._inputs, self._loss = pickle.loads(packed)
+            model, self._inputs, self._loss = serializer.loads(packed, "guest")
         except Exception:  # such as a class that only the trainers can import
             return
         self._found = replace(self._found, model=model)

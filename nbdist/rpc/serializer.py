@@ -10,11 +10,11 @@ import marshal
 import pickle
 import sys
 import types
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import cloudpickle
+from nbdist.rpc.definitions import Arrival, DefinitionPickler, DefinitionUnpickler
 
 # A received tensor below this size gets memory of its own, which is aligned and can be resized.
 _COPY_BELOW = 16 * 2**20
@@ -32,15 +32,15 @@ class Packed:
     def nbytes(self) -> int:
         return sum(memoryview(part).nbytes for part in (self.stream, *self.buffers))
 
-    def unpickler(self) -> pickle.Unpickler:
+    def unpickler(self, arrival: Arrival = "message") -> pickle.Unpickler:
         """Each ``load()`` gives the next value."""
-        return pickle.Unpickler(io.BytesIO(self.stream), buffers=self.buffers)
+        return DefinitionUnpickler(io.BytesIO(self.stream), arrival, buffers=self.buffers)
 
-    def load(self) -> Any:
-        return self.unpickler().load()
+    def load(self, arrival: Arrival = "message") -> Any:
+        return self.unpickler(arrival).load()
 
 
-class Packer(cloudpickle.Pickler):
+class Packer(DefinitionPickler):
     """Pickles values one after another; an object that several of them hold stays one object.
 
     A GPU tensor arrives on the receiver's own device if ``keep_on_gpu``, and otherwise on the CPU.
@@ -102,12 +102,20 @@ class Packer(cloudpickle.Pickler):
         return _tensor, arguments, vars(tensor) or None, None, None, _set_attributes
 
 
+def dumps(value: Any) -> bytes:
+    return Packer(in_band=True).dumps(value)
+
+
+def loads(data: bytes, arrival: Arrival = "message") -> Any:
+    return DefinitionUnpickler(io.BytesIO(data), arrival).load()
+
+
 def split(value: Any, emptied: Iterable[Any] = ()) -> tuple[bytes, list[Any]]:
     """The pickle of ``value`` without its tensors, and those, each once and as they are.
 
     The containers in ``emptied`` arrive empty.
     """
-    splitter = _ObjectSplitter(emptied)
+    splitter = ObjectSplitter(emptied)
     return splitter.dumps(value), splitter.tensors
 
 
@@ -123,17 +131,25 @@ def split_message(value: Any) -> tuple[bytes, list[Any]]:
 
 def join(stream: bytes, tensors: Sequence[Any]) -> Any:
     """The inverse of `split` and `split_message`."""
-    return _Joiner(stream, tensors).load()
+    return ObjectJoiner(stream, tensors).load()
 
 
-class _ObjectSplitter(Packer):
-    def __init__(self, emptied: Iterable[Any]) -> None:
+class ObjectSplitter(Packer):
+    """``shared`` has, by their ids, numbers for objects of which the receiver has a twin."""
+
+    def __init__(self, emptied: Iterable[Any] = (), shared: Mapping[int, int] = {}) -> None:
         super().__init__(in_band=True)
         self.tensors: list[Any] = []
+        self.seen: dict[int, Any] = {}
+        """The objects that were met, other than the shared ones, by their ids."""
         self._numbers: dict[int, int] = {}
         self._emptied, self._tensor = set(map(id, emptied)), sys.modules["torch"].Tensor
+        self._shared = shared
 
-    def persistent_id(self, obj: Any) -> int | None:
+    def persistent_id(self, obj: Any) -> int | str | None:
+        if id(obj) in self._shared:
+            return str(self._shared[id(obj)])
+        self.seen[id(obj)] = obj
         if not isinstance(obj, self._tensor):
             return None
         if self._numbers.setdefault(id(obj), len(self.tensors)) == len(self.tensors):
@@ -167,16 +183,24 @@ class _MessageSplitter(pickle.Pickler):
         return packer.dumps(obj)
 
 
-class _Joiner(pickle.Unpickler):
-    def __init__(self, stream: bytes, tensors: Sequence[Any]) -> None:
-        super().__init__(io.BytesIO(stream))
-        self._tensors = tensors
+class ObjectJoiner(DefinitionUnpickler):
+    def __init__(
+        self,
+        stream: bytes,
+        tensors: Sequence[Any],
+        arrival: Arrival = "message",
+        shared: Mapping[int, Any] = {},
+    ) -> None:
+        super().__init__(io.BytesIO(stream), arrival)
+        self._tensors, self._shared = tensors, shared
 
-    def persistent_load(self, pid: int | tuple[Any, ...] | bytes) -> Any:
+    def persistent_load(self, pid: int | str | tuple[Any, ...] | bytes) -> Any:
         if isinstance(pid, int):
             return self._tensors[pid]
+        if isinstance(pid, str):
+            return self._shared[int(pid)]
         if isinstance(pid, bytes):
-            return pickle.loads(pid)
+            return loads(pid, "visit")
         torch = sys.modules["torch"]
         return torch.sparse_coo_tensor(*pid, is_coalesced=True, check_invariants=False)
 

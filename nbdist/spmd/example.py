@@ -1,17 +1,16 @@
 """The outline of a batch: enough to trace a model on, and small enough to keep and send."""
 
 import io
-import pickle
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-import cloudpickle
 import torch
 from torch import Tensor
 
 from nbdist._torch import tracing
+from nbdist.rpc.definitions import DefinitionPickler, DefinitionUnpickler
 
 _KEPT_BYTES = 1 << 20
 
@@ -50,7 +49,7 @@ class PickledArgument:
     def of(cls, value: Any, sketch: Callable[[Tensor], ExampleTensor]) -> "PickledArgument":
         sketches: list[ExampleTensor] = []
 
-        class Pickler(cloudpickle.Pickler):
+        class Pickler(DefinitionPickler):
             def persistent_id(self, item: Any) -> int | None:
                 if not _is_dense(item):
                     return None
@@ -63,11 +62,11 @@ class PickledArgument:
     def build(self, device: torch.device) -> Any:
         tensors = [sketch.build(device) for sketch in self.sketches]
 
-        class Unpickler(pickle.Unpickler):
+        class Unpickler(DefinitionUnpickler):
             def persistent_load(self, index: int) -> Tensor:
                 return tensors[index]
 
-        return Unpickler(io.BytesIO(self.data)).load()
+        return Unpickler(io.BytesIO(self.data), "visit").load()
 
 
 @dataclass(frozen=True, eq=False)

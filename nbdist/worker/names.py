@@ -94,7 +94,7 @@ def install(shipment: Shipment) -> Any:
 def _load(shipment: Shipment) -> list[tuple[ShippedValue, Any]]:
     if shipment.values is None:
         return []
-    unpickler, values = shipment.values.unpickler(), []
+    unpickler, values = shipment.values.unpickler("shipment"), []
     for entry in shipment.entries:
         try:
             value, classes = unpickler.load(), unpickler.load()

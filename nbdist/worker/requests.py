@@ -42,7 +42,7 @@ def call(shipment: Shipment, settle: bool) -> Packed:
 
 def call_packed(packed: Packed) -> Packed:
     """Serve `Cluster.ask` and `Cluster.at_boundary`, whose users may write "module:function"."""
-    function, args = packed.load()
+    function, args = packed.load("visit")
     return _packer().pack(
         (resolve_name(function) if isinstance(function, str) else function)(*args)
     )

@@ -11,6 +11,7 @@ from nbdist import comm
 from nbdist.plan import Device, Plan
 from nbdist.ps.remote.caller import Caller
 from nbdist.ps.remote.replica import is_hosting
+from nbdist.rpc import portable
 
 
 class RemoteModule(nn.Module):
@@ -69,7 +70,8 @@ class RemoteModule(nn.Module):
         return self._nbdist_local.forward(self, *args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _blank, (self._nbdist_local,), self.__getstate__()
+        parts = (_blank, self._nbdist_local), self.__getstate__()
+        return portable.call, *map(portable.carrying_code, parts)
 
 
 @cache
