@@ -20,7 +20,7 @@ from nbdist.cluster.jobs import Function, JobRequests
 from nbdist.cluster.launch import Launcher, LocalLauncher
 from nbdist.cluster.paused_call import PausedCall
 from nbdist.cluster.reads import reads_of_cell
-from nbdist.cluster.run import Run
+from nbdist.cluster.run import FailedCell, Run, Stopped
 from nbdist.cluster.schedule import Schedule
 from nbdist.cluster.screen import cell_number, ipython
 from nbdist.cluster.selectors import Selector, abbreviate, select
@@ -29,7 +29,7 @@ from nbdist.cluster.status import Status, collect
 from nbdist.plan import PlanError
 from nbdist.rpc.serializer import Packer
 from nbdist.runtime import environment, step_timer
-from nbdist.worker import introspection, requests
+from nbdist.worker import help, introspection, requests
 from nbdist.worker.names import holdings
 from nbdist.worker.streams import read_log
 from nbdist.worker.tasks import Tasks
@@ -92,7 +92,7 @@ class Cluster(JobRequests):
         self._started = self._closing = False
         self._start_error: WorkerError | None = None
         self.background = BackgroundCells(self._hub)
-        self._failed_last: str | None = None
+        self._failed_last: FailedCell | None = None
         self.journal = Journal(self._namespace, self._shipper.version)
         atexit.register(self.shutdown)
         for name in self._hub.names:
@@ -408,18 +408,27 @@ class Cluster(JobRequests):
 
     def debug(self, on: Selector = None) -> None:
         """Open the debugger where the latest exception was raised, or on the worker ``on``."""
-        if on is None and self._failed_last is None:
+        if (failed := self._failed_last) is None:
             raise ClusterError("No distributed cell has failed, so there is nothing to debug.")
-        worker = self._select(self._failed_last if on is None else on)[0]
+        worker = self._select(failed.choose(None if on is None else select(on, self.names)[0]))[0]
         run = Run(self._hub, (worker,), "the debugger")
         self._launch(run, {worker: (introspection.post_mortem,)})
-        run.wait()
+        try:
+            run.wait()
+        finally:
+            self._failed_last = failed
 
     def complete(self, line: str, cursor: int, on: Selector = None) -> tuple[str, list[str]]:
         """The text before the cursor that can be completed on a worker, and its completions."""
         workers = select(on, self.names)[:1]
         answers = self._hub.poll(workers, "ask", introspection.complete, line, cursor, timeout=2)
         return answers.get(workers[0], ("", []))
+
+    def help(self, name: str, on: Selector = None, source: bool = False) -> str | None:
+        """What Shift-Tab shows for a dotted name that a worker has bound, also during a cell."""
+        worker = select(on, self.names)[0]
+        text = self._hub.poll([worker], "ask", help.describe, name, source, timeout=2).get(worker)
+        return text and f"On {worker}\n{text}"
 
     def shutdown(self) -> None:
         """End the workers and their children, and remove their files."""
@@ -488,9 +497,8 @@ class Cluster(JobRequests):
                 hub.changed.notify_all()
             try:
                 values = execution.result()
-            except WorkerError as error:
-                if error.kind not in ("Died", "Deadlock"):
-                    self._failed_last = error.worker
+            except (WorkerError, Stopped) as error:
+                self._failed_last = FailedCell.of(run, error)
                 raise
             on_success()
             schedule.mend(run)

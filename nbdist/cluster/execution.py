@@ -53,6 +53,7 @@ class Execution:
                 break
         if not self._unfinished() and not self._failed():
             return {name: reply.value for name, reply in self._replies.items()}
+        self._run.debugger_quit = self._debugger_quit()
         if self._unfinished() or not self._held:
             self._stop()
         self._hub.explain_deaths()
@@ -64,6 +65,9 @@ class Execution:
     def _failed(self) -> list[WorkerReply]:
         failed = (reply for reply in self._replies.values() if reply.failure)
         return sorted(failed, key=lambda reply: reply.arrived)
+
+    def _debugger_quit(self) -> bool:
+        return any(reply.failure and reply.failure.kind == "BdbQuit" for reply in self._failed())
 
     def _deaths(self) -> list[Any]:
         return [peer for peer in self._hub.dead() if peer.name not in self._already_dead]
@@ -108,7 +112,7 @@ class Execution:
         with schedule.hold(run, run.workers):  # an edit that has begun is finished first
             if on_request and not self._held:
                 self._wind_down()
-            elif not (self._deadlock or self._deaths() or self._held):
+            elif not (self._deadlock or self._deaths() or self._held or self._debugger_quit()):
                 self._let_others_finish()
             self._interrupt()
             if any(name in hub.trainers for name in self._replies):
@@ -193,7 +197,7 @@ class Execution:
             waiter = next(name for name in self._replies if f" {name} waits" in self._deadlock)
             text = f"{self._deadlock}\nThe cell was stopped; variables are kept."
             return WorkerError(text, waiter, "Deadlock", self._deadlock)
-        if not causes and (self._run.stop_requests or not failed):
+        if not causes and (self._run.stop_requests or self._debugger_quit() or not failed):
             return None
         error = report(causes or failed[:1])
         named = {reply.worker for reply in causes or failed[:1]}

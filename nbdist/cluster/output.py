@@ -2,17 +2,17 @@
 
 import itertools
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from nbdist.cluster.screen import Screen
 from nbdist.cluster.selectors import abbreviate
+from nbdist.cluster.terminal import Terminal, TerminalLine
 
 MERGE_SECONDS = 0.5  # how long a line waits for the same line from the other workers
 BURST_LINES = 2000
-LINE_CHARS = 10_000
 TAIL_LINES = 20  # the end of a flood is shown after all
 
 
@@ -69,8 +69,8 @@ class Output:
         self._alike: dict[Hashable, deque[_Item]] = {}
         self._reached = dict.fromkeys(workers, -1)  # the number of each worker's latest item
         self._numbers = itertools.count()
-        self._partial: dict[tuple[str, str], tuple[str, float]] = {}  # unfinished lines, since
-        self._live: dict[str, str] = {}  # per stream, the unfinished line that is on the screen
+        self._terminals: dict[tuple[str, str], Terminal] = defaultdict(Terminal)
+        self._live = self._live_stream = ""  # the unfinished line that is on the screen
         self._live_time = 0.0
         self._text = Allowance(burst=BURST_LINES, per_second=10, total=20_000)
         self._rich = Allowance(burst=200, per_second=2, total=1000)
@@ -121,36 +121,39 @@ class Output:
             for item in self._hidden:
                 self._write(item.kind, [_labelled(item)])
             self._hidden.clear()
+        if not self._running:
+            self._erase_live()
         self._show_updates()
 
     def show_due(self) -> bool:
         """Show what has waited long enough. Returns whether anything is still held back."""
+        for (worker, stream), terminal in self._terminals.items():
+            self._hold_lines(worker, stream, terminal.settle(self._clock()))
         self._release(everything=False)
         if self._clock() - self._live_time < 0.1:
             return True
         self._live_time = self._clock()
         if not self._held:
             self._show_updates()
-        waiting = [self._show_partial(stream) for stream in ("stdout", "stderr")]
-        return bool(self._held) or any(waiting)
+        unsettled = any(terminal.holds_back for terminal in self._terminals.values())
+        return bool(self._held) or self._show_unfinished() or unsettled
 
     def _add_text(self, worker: str, stream: str, text: str) -> None:
-        before, since = self._partial.pop((worker, stream), ("", self._clock()))
-        *lines, rest = (before + text.replace("\x1b[A", "")).split("\n")
-        if len(lines) > 2 * BURST_LINES:  # they would not be shown, so spend no time on them
-            del lines[BURST_LINES + 1 : -TAIL_LINES]
-        for line in lines:
-            line = _overwritten(line)
-            self._hold(worker, stream, line, line)
-        if rest:
-            rest = _overwritten(rest) + "\r" * rest.endswith("\r")
-            self._partial[worker, stream] = (rest, self._clock() if lines else since)
+        other = "stderr" if stream == "stdout" else "stdout"
+        self._hold_lines(worker, other, self._terminals[worker, other].settle())
+        segments = text.split("\n")
+        if len(segments) > 2 * BURST_LINES:  # they would not be shown, so spend no time on them
+            del segments[BURST_LINES + 1 : -TAIL_LINES - 1]
+        finished = self._terminals[worker, stream].write(segments, self._clock())
+        self._hold_lines(worker, stream, finished)
 
     def _end_lines(self, worker: str) -> None:
         for stream in ("stdout", "stderr"):
-            if self._partial.get((worker, stream), ("",))[0].strip():
-                self._add_text(worker, stream, "\n")
-            self._partial.pop((worker, stream), None)
+            self._hold_lines(worker, stream, self._terminals[worker, stream].end())
+
+    def _hold_lines(self, worker: str, stream: str, lines: list[TerminalLine]) -> None:
+        for line in lines:
+            self._hold(worker, stream, line.key, line.shown)
 
     def _hold(self, worker: str, kind: str, key: Hashable, content: Any) -> None:
         key, reached = (kind, key), self._reached.get(worker, -1)
@@ -201,13 +204,14 @@ class Output:
 
     def _write(self, stream: str, lines: list[str]) -> None:
         if lines:
-            if live := self._live.pop(stream, ""):
-                lines[0] = "\r" + lines[0].ljust(len(live))
+            if self._live and self._live_stream == stream:
+                lines[0], self._live = "\r" + lines[0].ljust(len(self._live)), ""
+            self._erase_live()
             self.screen.write(stream, "\n".join(lines) + "\n")
 
     def _display(self, item: _Item, now: float) -> None:
+        self._erase_live()
         if item.kind == "clear_output":
-            self._live.clear()
             self._rich = Allowance(burst=200, per_second=2, total=1000)
             self.screen.display(item.kind, item.content)
             return
@@ -227,27 +231,33 @@ class Output:
         while self._updates:
             self.screen.display("update_display_data", self._updates.popitem()[1])
 
-    def _show_partial(self, stream: str) -> bool:
+    def _show_unfinished(self) -> bool:
         """Keep one unfinished line, such as a progress bar, live. True if it has yet to appear."""
-        lines = {w: self._partial[w, stream] for w in self._workers if (w, stream) in self._partial}
-        if not lines:
+        for stream in (self._live_stream, "stderr", "stdout"):
+            terminals = {w: self._terminals.get((w, stream)) for w in self._workers}
+            if found := {w: one for w, one in terminals.items() if one and one.unfinished}:
+                break
+        else:
+            self._erase_live()
             return False
-        text, since = next(iter(lines.values()))
-        if self._held or self._clock() - since < MERGE_SECONDS / 2:
+        first = next(iter(found.values()))
+        if self._clock() - first.since < MERGE_SECONDS / 2:
             return True
-        label = abbreviate(worker for worker, line in lines.items() if line[0] == text)
-        line, live = f"[{label}] {text.rstrip()}", self._live.get(stream, "")
-        if text.strip() and line != live.rstrip():
-            self._live[stream] = line.ljust(len(live))
-            self.screen.write(stream, "\r" * bool(live) + self._live[stream])
+        if stream != self._live_stream:
+            self._erase_live()
+        label = abbreviate(w for w, one in found.items() if one.unfinished == first.unfinished)
+        line, live = f"[{label}] {first.unfinished}", self._live
+        if line != live.rstrip():
+            self._live, self._live_stream = line.ljust(len(live)), stream
+            self.screen.write(stream, "\r" * bool(live) + self._live)
         return False
+
+    def _erase_live(self) -> None:
+        """A front end can't go back to the line once other output has followed it."""
+        if live := self._live:
+            self._live = ""
+            self.screen.write(self._live_stream, f"\r{' ' * len(live)}\r")
 
 
 def _labelled(item: _Item) -> str:
     return f"[{abbreviate(item.workers)}] {item.content}"
-
-
-def _overwritten(line: str) -> str:
-    """What is left of a line after its carriage returns, cut to a length fit for a browser."""
-    line = line.rstrip("\r").rpartition("\r")[2]
-    return line if len(line) <= LINE_CHARS else line[:LINE_CHARS] + " ... (%dist_log has the rest)"

@@ -1,17 +1,20 @@
 """A piece of work on the cluster, as its caller sees it."""
 
 import getpass
+import re
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from nbdist.cluster.errors import WorkerError
+from nbdist.cluster.errors import ClusterError, WorkerError
 from nbdist.cluster.hub import Hub, WorkerReply
 from nbdist.cluster.output import Output
 from nbdist.cluster.screen import current_screen
 from nbdist.cluster.selectors import abbreviate
 from nbdist.worker.tasks import Tasks
+
+_QUITS = re.compile(r"(?i)\(?i?pdb[)>] *(q|quit|exit)\s*")
 
 
 class Run:
@@ -28,6 +31,7 @@ class Run:
         self.done = False
         self.error: BaseException | None = None
         self.interrupted = False
+        self.debugger_quit = False  # that is how it was interrupted
         self.value: Any = None
         self.reported = False  # its error has been raised to somebody
         self.state = "queued"  # then "running", and "stopping" after a failure
@@ -123,23 +127,28 @@ class Run:
     def _attend(self, timeout: float | None) -> None:
         deadline = None if timeout is None else time.monotonic() + timeout
         prompts = self.output.prompts
+
+        def asked_by(worker: str | None = None) -> bool:
+            return self.state != "stopping" and any(worker in (None, p[0]) for p in list(prompts))
+
         while True:
             left = None if deadline is None else max(0, deadline - time.monotonic())
-            if not self._hub.wait(lambda: self.done or prompts, left):
+            if not self._hub.wait(lambda: self.done or asked_by(), left):
                 raise TimeoutError(f"{self.title} is still {self.state} after {timeout:g} s.")
             if self.done:
                 return
             worker = prompts[0][0]
-            while self._answer(worker):  # stay with one worker's debugger while it keeps asking
+            # Stay with one worker's debugger while it keeps asking. Quitting it ends the others'.
+            while not self.done and asked_by(worker):
+                patience = 10 if _QUITS.fullmatch(self._answer(worker)) else 0.5
                 self._hub.wait(
-                    lambda: self.done or any(p[0] == worker for p in prompts),  # noqa: B023
-                    0.5 if prompts else 0,
+                    lambda: self.done or asked_by(worker),  # noqa: B023
+                    patience if prompts else 0,
                 )
 
-    def _answer(self, worker: str) -> bool:
-        found = next((p for p in list(self.output.prompts) if p[0] == worker), None)
-        if found is None or self.done:
-            return False
+    def _answer(self, worker: str) -> str:
+        """Put a worker's prompt to the user. Returns the prompt with its answer."""
+        found = next(p for p in list(self.output.prompts) if p[0] == worker)
         self.output.prompts.remove(found)
         _, prompt, password = found
         try:
@@ -147,7 +156,37 @@ class Run:
         except (EOFError, OSError, NotImplementedError):  # nobody is there to answer
             text = None
         self._hub.request(worker, "control", Tasks.answer, text)
-        return True
+        return f"{prompt}{text}"
+
+
+class FailedCell(NamedTuple):
+    """The latest run that ended badly. Workers' exceptions from before it are not for debugging."""
+
+    title: str
+    raised: tuple[str, ...]  # the workers that raised an exception of their own, in order
+    ending: str
+
+    @staticmethod
+    def of(run: Run, error: Exception) -> "FailedCell":
+        replies = sorted(run.replies.values(), key=lambda reply: reply.arrived)
+        failures = {reply.worker: reply.failure for reply in replies if reply.failure}
+        raised = [w for w, one in failures.items() if not one.secondary and one.kind != "Died"]
+        endings = {"Deadlock": "ended in a deadlock", "Died": "lost a worker", None: "was stopped"}
+        ending = endings.get(getattr(error, "kind", None), "failed")
+        return FailedCell(run.title, tuple(raised), ending)
+
+    def choose(self, worker: str | None) -> str:
+        """The worker to debug: by default, the one that raised first."""
+        if not self.raised:
+            raise ClusterError(
+                f"{self.title} {self.ending}, with no exception to debug. To look around, put "
+                "breakpoint() in the cell and run it again."
+            )
+        if worker is not None and worker not in self.raised:
+            raise ClusterError(
+                f"{worker} raised no exception in {self.title}. {abbreviate(self.raised)} did."
+            )
+        return worker or self.raised[0]
 
 
 class Stopped(Exception):

@@ -1,8 +1,6 @@
 """Sending workers the notebook's values that their code reads."""
 
-import argparse
 import contextlib
-import dataclasses
 import itertools
 import os
 import sys
@@ -13,9 +11,11 @@ from typing import Any
 
 from nbdist import runtime
 from nbdist.cluster.errors import ClusterError
+from nbdist.cluster.fingerprints import Fingerprint, fingerprint, is_trainer_state, settings
 from nbdist.cluster.reads import Reads, names_in_code
 from nbdist.cluster.screen import ipython
 from nbdist.rpc.serializer import Packer
+from nbdist.runtime.frames import undate_cells
 from nbdist.worker import names as receiver
 from nbdist.worker.names import Shipment, ShippedValue
 
@@ -34,7 +34,8 @@ class _Binding:
 
     value: Any
     version: int
-    fingerprint: str | None
+    fingerprint: Fingerprint
+    settings: dict[str, Any]
     uses: frozenset[str] = frozenset()  # the globals of the functions in it
     attributes: frozenset[str] = frozenset()
 
@@ -54,7 +55,8 @@ class _NotebookPacker(Packer):
 
     def cell_name(self, filename: str) -> str:
         shell = ipython()
-        label = shell and shell.compile.format_code_name(filename)
+        labels = shell and getattr(shell.compile, "format_code_name", None)  # since IPython 8
+        label = labels and labels(filename)
         return f"<{label[1]}>" if label else filename
 
     def reducer_override(self, obj: Any) -> Any:
@@ -100,6 +102,7 @@ class Shipper:
         self.namespace, self._holdings = namespace, holdings
         self._bindings: dict[str, _Binding] = {}
         self._versions = itertools.count(1)
+        self._checked: set[str] = set()  # the names that this `prepare` has looked at for edits
 
     def prepare(
         self,
@@ -110,6 +113,8 @@ class Shipper:
     ) -> tuple[dict[str, Shipment], set[str]]:
         """Each worker's shipment, and all the notebook's names that the code depends on."""
         reads, pushed = reads or Reads(), pushed or {}
+        self._checked = set()
+        undate_cells()
         for name, binding in list(self._bindings.items()):
             if self.namespace.get(name, _NOTHING) is not binding.value:
                 self._bindings.pop(name, None)
@@ -131,24 +136,45 @@ class Shipper:
                 load = _Load(self, reads, pushed, argument, lambda n: lacks(worker, n))  # noqa: B023
                 loads.append(load)
             shipments[worker] = load.shipment
+        for name in {name for x in loads for name, a in x.answers.items() if a is False}:
+            self._warn_of_settings(name)
         return shipments, {name for x in loads for name, a in x.answers.items() if a is not None}
 
     def adopt(self, name: str, value: Any) -> None:
         """Bind a value that came from the workers, without making it due to be sent back."""
         self.namespace[name] = value
         if binding := self._bindings.get(name):
-            binding.value, binding.fingerprint = value, _fingerprint(value)
+            binding.value, binding.fingerprint = value, fingerprint(value)
+            binding.settings = settings(value)
 
     def version(self, name: str) -> int:
         """A number that changes whenever the notebook's ``name`` is due to be sent again."""
+        self._checked.discard(name)
         return self._binding(name).version
 
     def _binding(self, name: str) -> _Binding:
         value, binding = self.namespace[name], self._bindings.get(name)
-        fingerprint = _fingerprint(value)
-        if binding is None or binding.value is not value or binding.fingerprint != fingerprint:
-            binding = self._bindings[name] = _Binding(value, next(self._versions), fingerprint)
+        if binding is not None and binding.value is value and name in self._checked:
+            return binding
+        self._checked.add(name)
+        now = fingerprint(value)
+        if binding is None or binding.value is not value or binding.fingerprint != now:
+            binding = _Binding(value, next(self._versions), now, settings(value))
+            self._bindings[name] = binding
         return binding
+
+    def _warn_of_settings(self, name: str) -> None:
+        binding = self._binding(name)
+        before, binding.settings = binding.settings, settings(binding.value)
+        if changed := [
+            path for path, value in binding.settings.items() if before.get(path) != value
+        ]:
+            print(
+                f"The notebook's `{name}.{changed[0]}` has changed, but the workers keep their "
+                f"`{name}`, which they may have trained. Set it in a %%distributed cell, or "
+                f"replace their model with `%dist_push {name}`.",
+                file=sys.stderr,
+            )
 
 
 class _Load:
@@ -185,7 +211,7 @@ class _Load:
         seen, modules = {*self._pushed, *self._gaps}, []
         wanted = self._reads.surely | self._reads.maybe
         while todo := (wanted | packer.uses) - seen:
-            name = min(todo, key=lambda name: (_is_trainer_state(self._namespace.get(name)), name))
+            name = min(todo, key=lambda name: (is_trainer_state(self._namespace.get(name)), name))
             seen.add(name)
             if name not in self._namespace or (lacks := self._lacks(name)) is None:
                 continue
@@ -207,12 +233,13 @@ class _Load:
     def _note(self, packer: _NotebookPacker, name: str) -> _Binding:
         # Objects that were packed before are not visited again, so this errs on the side of more.
         binding = self._shipper._binding(name)
+        binding.settings = settings(binding.value)
         if not isinstance(binding.value, types.ModuleType | int | float | str):
             binding.uses, binding.attributes = frozenset(packer.uses), frozenset(packer.attributes)
         return binding
 
     def _add(self, packer: _NotebookPacker, what: str, value: Any) -> int:
-        packer.known = self._already_there() if _is_trainer_state(value) else {}
+        packer.known = self._already_there() if is_trainer_state(value) else {}
         try:
             return packer.add(value)
         except Exception as error:
@@ -253,40 +280,9 @@ class _Load:
         return known
 
 
-def _is_trainer_state(value: Any) -> bool:
-    optim = sys.modules.get("torch.optim")
-    return optim is not None and isinstance(value, optim.Optimizer | optim.lr_scheduler.LRScheduler)
-
-
 def _submodules(modules: list[types.ModuleType], attributes: set[str]) -> list[str]:
     """After ``import a.b``, the name is ``a``, and unpickling that would not import ``a.b``."""
     found = [module.__name__ for module in modules]
     for parent in found:
         found += [name for a in sorted(attributes) if (name := f"{parent}.{a}") in sys.modules]
     return found
-
-
-def _fingerprint(value: Any) -> str | None:
-    """The contents of small plain data, such as a config, so that edits in place are noticed."""
-    parts, todo = [], [value]
-    while todo:
-        item = todo.pop()
-        if item is None or type(item) in (bool, int, float, str, bytes):
-            long = type(item) in (str, bytes) or (type(item) is int and item.bit_length() > 64)
-            parts.append(f"#{hash(item)}" if long else repr(item))
-        elif type(item) in (list, tuple, set, dict) and len(item) + len(parts) < 2000:
-            parts.append(f"{type(item).__name__}{len(item)}")
-            todo += [*item, *item.values()] if type(item) is dict else item
-        elif item is value and isinstance(item, type) and item.__module__ == "__main__":
-            todo.append({name: v for name, v in vars(item).items() if not name.startswith("__")})
-        elif isinstance(item, argparse.Namespace | types.SimpleNamespace) or (
-            dataclasses.is_dataclass(item) and hasattr(item, "__dict__") and item is value
-        ):
-            if isinstance(item, type) or len(parts) > 2000:
-                return None
-            todo.append(vars(item))
-        elif item is value:
-            return None
-        else:
-            parts.append(f"@{id(item)}")
-    return " ".join(parts)

@@ -1,6 +1,7 @@
-"""The main thread's stack, read from any thread."""
+"""The main thread's stack, read from any thread, and the source of cells."""
 
 import gc
+import linecache
 import sys
 import threading
 from types import FrameType
@@ -26,3 +27,12 @@ def main_stack() -> list[FrameType]:
             if collecting:
                 gc.enable()
     return stack
+
+
+def undate_cells() -> None:
+    """In `linecache`, a cell is told from a file by having no time. IPython 7 gives it one."""
+    cells = getattr(linecache, "_ipython_cache", {})
+    for name, (size, time, *rest) in list(cells.items()):
+        if time is not None:
+            cells[name] = (size, None, *rest)
+            linecache.cache[name] = cells[name]

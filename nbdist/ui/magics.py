@@ -1,6 +1,7 @@
 """The magics. They only parse their arguments, and call `nbdist.Cluster`."""
 
 import argparse
+import bdb
 import contextlib
 import re
 import sys
@@ -13,7 +14,8 @@ from IPython.display import display
 
 from nbdist.cluster import Cluster, ClusterError, WorkerError, current, devices, session
 from nbdist.cluster.selectors import abbreviate, select
-from nbdist.ui.magics_input import CellRouter
+from nbdist.ui.magics_assist import Assistant
+from nbdist.ui.magics_input import CellRouter, split_pulls
 
 if TYPE_CHECKING:
     from nbdist.traffic.profile import Profile
@@ -45,6 +47,7 @@ class DistributedMagics(Magics):
         super().__init__(shell)
         self._shell = shell
         self._router = CellRouter(shell, list(self.magics["line"]))
+        Assistant(shell, self._router.is_sent)
         shell.events.register("pre_run_cell", _report_background)
 
     @magic_arguments()
@@ -123,7 +126,9 @@ class DistributedMagics(Magics):
             self.dist_init("")
         on = args.on and ",".join(part.strip(",") for part in args.on)
         with _plainly():
-            current().run(cell, on, args.background, args.queue)
+            run = current().run(cell, on, args.background, args.queue)
+        if run.debugger_quit:
+            raise bdb.BdbQuit  # IPython shows nothing, and runs no further cells, as in a local one
 
     @no_var_expand
     @cell_magic
@@ -157,13 +162,14 @@ class DistributedMagics(Magics):
 
         Shards are joined. During training, this happens at the next step boundary.
         """
-        args = parse_argstring(self.dist_pull, line)
-        for item in args.names:
-            name, _, expression = item.rstrip(",").partition("=")
-            if not name.isidentifier():
+        args = self.dist_pull.parser.parse_intermixed_args(split_pulls(line))
+        pulls = [item.rstrip(",").partition("=") for item in args.names]
+        for item, (name, _, _) in zip(args.names, pulls, strict=True):
+            if not name.strip().isidentifier():
                 raise ClusterError(f"Give the value a name, as in: %dist_pull value={item}")
+        for name, _, expression in pulls:
             with _plainly():
-                current().pull_into(name, expression, on=args.on)
+                current().pull_into(name.strip(), expression, on=args.on)
 
     @line_magic
     def dist_status(self, line: str) -> None:

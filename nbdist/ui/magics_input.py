@@ -1,13 +1,10 @@
-"""What happens to a cell before it runs: ``%dist_mode``, and Tab completion of workers' names."""
+"""What happens to input before it runs: ``%dist_mode``, and the arguments of ``%dist_pull``."""
 
+import ast
 import re
 from typing import Any
 
-from IPython.core.completer import CompletionContext, SimpleCompletion, context_matcher
-
-from nbdist.cluster import session
-
-_DISTRIBUTED = re.compile(r"\s*%%(?:distributed\b(?:.*--on[ =](\S+))?|rank\s*(\[.*?\]|\S+))")
+_STARTS_PULL = re.compile(r"--on(=.*)?|(?!(if|and|or|not|in|is)\b)[^\W\d]\w*(,|=(?!=).*)?")
 
 
 class CellRouter:
@@ -25,7 +22,6 @@ class CellRouter:
         shell.events.register("pre_execute", self._enter)
         shell.events.register("post_execute", self._leave)
         shell.input_transformers_cleanup.append(self._route)
-        shell.Completer.custom_matchers.append(self._complete)
 
     def _enter(self) -> None:
         self._depth += 1
@@ -33,7 +29,7 @@ class CellRouter:
     def _leave(self) -> None:
         self._depth = max(0, self._depth - 1)
 
-    def _is_sent(self, cell: str) -> bool:
+    def is_sent(self, cell: str) -> bool:
         return self.enabled and bool(cell.strip()) and not self._stays.search(cell)
 
     def _route(self, lines: list[str]) -> list[str]:
@@ -43,25 +39,31 @@ class CellRouter:
             return lines[1:]
         request: Any = getattr(self._shell, "get_parent", dict)() or {}
         by_front_end = request.get("content", {}).get("silent", False)
-        if self._is_sent("".join(lines)) and not self._depth and not by_front_end:
+        if self.is_sent("".join(lines)) and not self._depth and not by_front_end:
             return ["%%distributed\n", *lines]
         return lines
 
-    @context_matcher(identifier="nbdist")
-    def _complete(self, context: CompletionContext) -> Any:
-        magic, cluster = _DISTRIBUTED.match(context.full_text), session.running()
-        for_workers = context.cursor_line > 0 if magic else self._is_sent(context.full_text)
-        matches: list[str] = []
-        text = context.token
-        if cluster is not None and for_workers:
-            on = magic and (magic[1] or magic[2])
-            try:
-                text, matches = cluster.complete(
-                    context.line_with_cursor, context.cursor_position, on
-                )
-            except ValueError:  # the selector is not finished yet
-                matches = []
-        return {
-            "completions": [SimpleCompletion(match, type="worker") for match in matches],
-            "matched_fragment": text,
-        }
+
+def split_pulls(line: str) -> list[str]:
+    """The arguments of ``%dist_pull``. An expression may have spaces in it."""
+    found: list[str] = []
+    for space, word in re.findall(r"(\s*)(\S+)", line):
+        name, equals, expression = found[-1].partition("=") if found else ("", "", "")
+        assigns = bool(equals) and name.strip().isidentifier()
+        if assigns and not _is_expression(expression):
+            found[-1] += space + word
+        elif word.startswith("#"):
+            break
+        elif (assigns and not _STARTS_PULL.fullmatch(word)) or (found and word.startswith("=")):
+            found[-1] += space + word
+        else:
+            found.append(word)
+    return found
+
+
+def _is_expression(text: str) -> bool:
+    try:
+        ast.parse(text.strip(), mode="eval")
+    except SyntaxError:
+        return False
+    return True

@@ -85,6 +85,7 @@ class Worker:
         """Take requests until the notebook says to leave."""
         import pdb
 
+        self.streams.keep_order()
         builtins.input = self.tasks.prompt
         getpass.getpass = lambda prompt="Password: ", stream=None: self.tasks.prompt(prompt, True)
         sys.breakpointhook = pdb.set_trace = introspection.set_trace

@@ -1,5 +1,6 @@
 """Turning an exception into a report that shows the user's code rather than our plumbing."""
 
+import bdb
 import os
 import re
 import sys
@@ -25,7 +26,7 @@ def describe(error: BaseException, interrupted: bool = False) -> Failure:
     secondary = (
         interrupted
         or comm.aborted()
-        or isinstance(error, comm.Aborted)
+        or isinstance(error, comm.Aborted | bdb.BdbQuit)
         or (isinstance(error, RuntimeError) and _PEER_GONE.search(str(report)) is not None)
     )
     kind = "PlanError" if isinstance(error, PlanError) else type(error).__name__

@@ -59,9 +59,22 @@ def complete(line: str, cursor: int) -> tuple[str, list[str]]:
 
 
 def _debugger() -> Any:
+    import pdb
+
     from IPython.core.debugger import InterruptiblePdb
 
-    debugger: Any = InterruptiblePdb()
+    class Debugger(InterruptiblePdb):
+        def interaction(self, frame: Any, traceback: Any) -> None:
+            """IPython's would swallow an interrupt, and the cell could then not be stopped."""
+            if this_worker().tasks.interrupted:
+                raise KeyboardInterrupt
+            pdb.Pdb.interaction(self, frame, traceback)
+
+        def message(self, msg: str, *args: Any, **kwargs: Any) -> None:
+            if msg != "--KeyboardInterrupt--":  # the notebook says why a cell was stopped
+                super().message(msg, *args, **kwargs)
+
+    debugger: Any = Debugger()
     debugger.nosigint = True  # or, after `continue`, the stop button would reopen it
     return debugger
 

@@ -8,12 +8,15 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 import comm as jupyter_comm
+import ipykernel.comm
 from comm.base_comm import BaseComm
 from ipykernel import zmqshell
 from ipykernel.displayhook import ZMQShellDisplayHook
 from IPython.core.compilerop import CachingCompiler
 from jupyter_client.session import Session
 from traitlets.config import Config
+
+from nbdist.runtime.frames import undate_cells
 
 Publish = Callable[[str, Any], None]
 
@@ -27,6 +30,11 @@ class _Compiler(CachingCompiler):
     def get_code_name(self, raw_code: str, transformed_code: str, number: int) -> str:
         self.uses += 1
         return f"<{self.cell}>" if self.uses == 1 else f"<{self.cell}, part {self.uses}>"
+
+    def cache(self, *args: Any, **kwargs: Any) -> str:
+        name = super().cache(*args, **kwargs)
+        undate_cells()
+        return name
 
     def format_code_name(self, name: str) -> None:
         return None
@@ -49,8 +57,9 @@ class _DisplayHook(ZMQShellDisplayHook):
     code = ""
 
     def quiet(self) -> bool:
-        """Whether the cell ends with a semicolon. IPython would look in the history."""
-        return bool(self.semicolon_at_end_of_expression(self.shell.transform_cell(self.code)))
+        """Whether the cell ends with a semicolon. IPython looks in the history, which is off."""
+        self.shell.history_manager.input_hist_parsed[:] = [self.shell.transform_cell(self.code)]
+        return bool(super().quiet())
 
 
 class ZMQInteractiveShell(zmqshell.ZMQInteractiveShell):
@@ -113,6 +122,8 @@ def create(publish: Publish, folder: str) -> ZMQInteractiveShell:
     class Comm(BaseComm):
         """The worker's end of a widget."""
 
+        kernel = shell.kernel  # ipywidgets 7 sends nothing without one
+
         def publish_msg(
             self, msg_type: str, data: Any = None, metadata: Any = None, buffers: Any = None,
             **keys: Any,
@@ -121,6 +132,7 @@ def create(publish: Publish, folder: str) -> ZMQInteractiveShell:
             publish("comm", (msg_type, self.comm_id, data, metadata, binary, keys))
 
     jupyter_comm.create_comm = Comm
+    ipykernel.comm.Comm = Comm  # type: ignore  # what widgets make before ipykernel 6.18
     return shell
 
 

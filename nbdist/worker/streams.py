@@ -13,12 +13,14 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 STREAMS = ("stdout", "stderr")
 _BURST = 256 * 1024  # bytes that are forwarded whole, however fast they come
 _PER_SECOND = 32 * 1024  # ... and after those
 _LEAST = 4096
+_MOST_TURNS = 64  # from one stream to the other, that one `forward` keeps in order
 
 
 class Tail:
@@ -31,9 +33,13 @@ class Tail:
         self.allowance: float = _BURST
         self._time = time.monotonic()
 
-    def read(self) -> list[str | int]:
+    def length(self) -> int:
+        return os.fstat(self._fd).st_size
+
+    def read(self, end: int | None = None) -> list[str | int]:
         """The new text in pieces; a number between two stands for that many bytes left out."""
-        start, self.offset = self.offset, os.fstat(self._fd).st_size
+        start = self.offset
+        self.offset = max(start, self.length() if end is None else end)
         size = self.offset - start
         if size <= 0:
             return []
@@ -62,6 +68,21 @@ class Streams:
         self._lock = threading.RLock()
         self._pid = os.getpid()
         self.task = 0  # whose output this is
+        self._writing = STREAMS[0]
+        self._turns: deque[tuple[str, int]] = deque(maxlen=_MOST_TURNS)  # a stream, its length
+
+    def keep_order(self) -> None:
+        """Note when Python turns from one stream to the other, which the two files don't tell."""
+
+        def write(name: str, original: Callable[[str], int], text: str) -> int:
+            if (before := self._writing) != name and os.getpid() == self._pid:
+                self._writing = name
+                self._turns.append((before, self._tails[before].length()))
+            return original(text)
+
+        for name in STREAMS:
+            file = getattr(sys, name)
+            file.write = partial(write, name, file.write)
 
     def skip(self) -> dict[str, int]:
         """Pass over what has been written so far. Returns the files' lengths."""
@@ -81,8 +102,12 @@ class Streams:
     def forward(self) -> None:
         """Send the text that has reached the files."""
         with self._lock:
-            for name, tail in self._tails.items():
-                if pieces := tail.read():
+            # The lengths are taken first, so that every turn before them has been noted.
+            latest = sorted(STREAMS, key=lambda name: name != self._writing)
+            lengths = [(name, self._tails[name].length()) for name in latest]
+            turns = [self._turns.popleft() for _ in range(len(self._turns))]
+            for name, end in (*turns, *lengths):
+                if pieces := (tail := self._tails[name]).read(end):
                     self._send(("output", self.task, "stream", (name, pieces, tail.offset)))
 
     def flush(self) -> None:

@@ -66,6 +66,11 @@ class Tasks:
         return bool(self._known)
 
     @property
+    def interrupted(self) -> bool:
+        """Whether the task that runs has been asked to stop."""
+        return any(task.interrupted for task in self._stack[-1:])
+
+    @property
     def paused_at(self) -> Position | None:
         """In a request that runs inside a cell: how far that cell has come."""
         return self._stack[0].position if len(self._stack) > 1 else None

@@ -78,6 +78,22 @@ def test_text_progress_bars_redraw_one_line(kernel):
     assert "\r[trainer0] 100%" in cell.text
 
 
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "for _ in tqdm(range(3)): pass",
+        "for _ in tqdm(range(3)): time.sleep(0.3)",
+        "for _ in tqdm(range(3)):\n    for _ in tqdm(range(5), leave=False): time.sleep(0.11)",
+    ],
+    ids=["quick", "slow", "nested"],
+)
+def test_a_bar_between_two_prints_is_left_once_and_finished(kernel, loop):
+    start = "%%rank [1]\nimport time\nfrom tqdm import tqdm\nprint('before')"
+    before, bar, after = kernel.run(f"{start}\n{loop}\nprint('after')").shown
+    assert (before, after) == ("[trainer1] before", "[trainer1] after")
+    assert re.fullmatch(r"\[trainer1\] 100%\|.*\| 3/3 \[[^[]*\]", bar)
+
+
 def test_widgets_reach_the_front_end_and_hear_from_it(kernel):
     cell = kernel.run("%%rank [0]\nimport tqdm.auto\nfor _ in tqdm.auto.tqdm(range(3)): pass")
     (bundle,) = cell.displays
@@ -130,10 +146,14 @@ def test_breakpoint_stops_one_worker_while_its_peer_waits(kernel):
     assert "[trainer1] 42" in cell.text
 
 
-def test_quitting_the_debugger_fails_the_cell(kernel):
-    cell = kernel.fail("%%rank [0]\nimport pdb; pdb.set_trace()\nprint('after')", answers=["q"])
-    assert "BdbQuit" in cell.error
-    assert "[trainer0] after" not in cell.text
+@pytest.mark.parametrize("who", ["rank == 1", "True"])
+def test_quitting_the_debugger_ends_the_cell_as_quietly_as_a_local_one(kernel, who):
+    code = f"%%distributed\nimport pdb\nif {who}: pdb.set_trace()\ndist.barrier(); print(6 * 7)"
+    cell = kernel.fail(code, answers=["q"])
+    assert (cell.reply["ename"], cell.error, cell.contents("error")) == ("BdbQuit", "", [])
+    assert len(cell.prompts) == 1
+    assert not re.search(r"\] 42|Quit|Traceback|Interrupt", cell.text)
+    kernel.run("%%distributed\ndist.barrier()")
 
 
 def test_an_endless_flood_can_be_stopped(kernel):
@@ -149,8 +169,48 @@ def test_an_endless_flood_can_be_stopped(kernel):
 def test_post_mortem_opens_on_the_worker_that_failed(kernel):
     kernel.fail("%%distributed\ndef f(depth): assert depth != 11\nf(10 + rank)\ndist.barrier()")
     cell = kernel.run("%dist_debug", answers=["p depth", "q"])
-    assert "[trainer1] 11" in cell.text
+    assert cell.text.endswith("[trainer1] 11\n")
+    assert "trainer0 raised no exception" in kernel.fail("%dist_debug --on 0").error
     kernel.run("%%distributed\ndist.barrier()")
+
+
+def test_post_mortem_after_a_deadlock_opens_no_older_exception(kernel):
+    kernel.fail("%%distributed\n1 / 0")
+    assert "Deadlock" in kernel.fail("%%distributed\nif rank: dist.barrier()").error
+    for magic in "%dist_debug", "%dist_debug --on 0":
+        cell = kernel.fail(magic, answers=["q"])
+        assert "ended in a deadlock" in cell.error and not cell.prompts
+
+
+def test_tab_lists_a_name_once_though_the_notebook_has_it_too(kernel):
+    kernel.run("import os; on_both = os")
+    kernel.run("%%distributed\nimport os; on_both = os")
+    for typed, rest in [("on_bot", "h"), ("on_both.getcwd", "b"), ("x = os.path.basen", "ame")]:
+        cell = f"%%distributed\n{typed}"
+        assert kernel.complete(cell).count(cell + rest) == 1
+
+
+def test_shift_tab_shows_help_for_the_workers_names(kernel):
+    kernel.run("def helped(): 'in the notebook'\ndef unsent(): 'only here'")
+    kernel.run(
+        "%%distributed\ndef helped(x, scale=rank): 'on a worker'\nlayer = torch.nn.Linear(4, 6)\n"
+        "descent = torch.optim.SGD(layer.parameters())\n"
+        "job = nbdist.distribute(layer, descent, nbdist.presets.zero3(layer))"
+    )
+    for code, expected in {
+        "%%rank [1]\nhelped(": ["On trainer1", "helped(x, scale=1)", "on a worker"],
+        "helped(": ["in the notebook"],
+        "%%distributed\nunsent(": ["only here"],
+        "%%distributed\nlayer(": ["layer(input", "affine"],
+        "%%distributed\ny = layer.weight": ["[6, 4]"],  # printing it would wait for a gather
+        "%%distributed\nlayer.weight.data": ["Type:"],
+        "%%distributed\njob.apply(": ["job.apply(plan", "Move to"],
+        "%%distributed\ndist.all_reduce(": ["async_op"],
+    }.items():
+        text = kernel.inspect(code)
+        assert text and all(part in text for part in expected), (code, text)
+    assert kernel.inspect("%%distributed\nlayer.nothing") is None
+    kernel.run("%%distributed\njob.close(); del layer, descent, job")
 
 
 def test_tab_completes_the_workers_names(kernel):

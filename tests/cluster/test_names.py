@@ -52,6 +52,47 @@ def test_an_edited_config_is_sent_again(kernel, definition, entry):
     assert "-2.0" in kernel.run(f"%%distributed\n{entry}").text
 
 
+def test_a_rebound_attribute_is_sent_but_using_an_object_sends_nothing(kernel):
+    kernel.run(
+        "import torch\nclass Data:\n"
+        "    @property\n    def total(self): self._asked = True; return 1\n"
+        "held = Data(); held.x = torch.arange(50); held.inner = Data(); held.inner.y = [0] * 9000"
+    )
+    sizes = "%%distributed\nlen(held.x), len(held.inner.y), hasattr(held, 'mark')"
+    assert "(50, 9000, False)" in kernel.run(sizes).text
+    kernel.run("%%distributed\nheld.mark = 1")
+    kernel.run("held.total;")
+    assert "(50, 9000, True)" in kernel.run(sizes).text
+    kernel.run("held.x = held.x[:10]")
+    assert "(10, 9000, False)" in kernel.run(sizes).text
+    kernel.run("held.inner.y = held.inner.y[:8000]")
+    assert "(10, 8000, False)" in kernel.run(sizes).text
+    for value in 1, 2, 3:  # the new tensor may well be where the old one was
+        kernel.run(f"held.x = None; held.x = torch.tensor([{value}])")
+        assert f"tensor([{value}])" in kernel.run("%%distributed\nheld.x").text
+
+
+def test_a_model_is_sent_again_only_for_a_new_layer(kernel):
+    kernel.run("from torch import nn; stack = nn.Sequential(nn.BatchNorm1d(2), nn.Dropout(0.5))")
+    kernel.run("%%distributed\nstack.trained = True")
+    check = "%%distributed\nhasattr(stack, 'trained')"
+    kernel.run("stack.eval().double();")
+    assert kernel.run(check).text == "[trainer0-1] True\n"
+    kernel.run("stack[1].p = 0.1")
+    assert "`%dist_push stack`" in kernel.run(check).text
+    assert kernel.run(check).text == "[trainer0-1] True\n"
+    kernel.run("stack[0] = nn.Linear(2, 2)")
+    assert kernel.run(check).text == "[trainer0-1] False\n"
+
+
+def test_pulled_expressions_may_have_spaces(kernel):
+    kernel.run("%%distributed\ngrid = torch.arange(6).view(2, 3) + 10 * rank; label = 'a  b'")
+    kernel.run("%dist_pull w=grid[0, :2] label --on 1 n = grid.sum(dim=0, keepdim=False) - 1")
+    assert kernel.value("(w.tolist(), label, n.tolist())") == ([10, 11], "a  b", [22, 24, 26])
+    assert "Give the value a name" in kernel.fail("%dist_pull grid[0]").error
+    kernel.run("del label")
+
+
 def test_what_a_worker_has_bound_is_never_replaced(kernel):
     kernel.run("owned = 1; rank = 'not this'")
     kernel.run("%%rank [0]\nowned = owned * 1")

@@ -1,14 +1,20 @@
 """The parts that need no process: devices, selectors, reads and merging."""
 
+import functools
+import io
+import logging
 import random
 
 import pytest
+from tqdm import tqdm
 
 from nbdist.cluster.devices import assign
+from nbdist.cluster.fingerprints import fingerprint
 from nbdist.cluster.output import Output
 from nbdist.cluster.reads import reads_of_cell
 from nbdist.cluster.screen import Screen
 from nbdist.cluster.selectors import abbreviate, select
+from nbdist.ui.magics_input import split_pulls
 
 WORKERS = ("trainer0", "trainer1", "trainer2", "trainer3", "ps0", "ps1")
 
@@ -139,3 +145,74 @@ def test_a_line_from_one_worker_does_not_keep_the_rest_from_merging():
     for worker in WORKERS[:2]:
         output.finish(worker)
     assert screen.text == "[trainer0] only\n[trainer0-1] both\n[trainer0] unfinished\n"
+
+
+@pytest.mark.parametrize("leave", [False, True])
+@pytest.mark.parametrize("seed", range(5))
+def test_nested_bars_end_as_on_a_terminal_however_their_text_is_cut(leave, seed):
+    rng, screen, now = random.Random(seed), Recorder(), [0.0]
+    output = Output(WORKERS[:2], screen, clock=lambda: now[0])
+    scripts = {}
+    for worker in WORKERS[:2]:
+        writes = scripts[worker] = []
+        file = io.StringIO()
+        file.write = writes.append
+        for _ in tqdm(range(2), "outer", file=file, mininterval=0):
+            list(tqdm(range(3), "inner", file=file, mininterval=0, leave=leave))
+    while any(scripts.values()):
+        for worker, writes in scripts.items():
+            output.add(worker, "stream", ("stderr", ["".join(writes[:3])]))
+            del writes[:3]
+        now[0] += rng.uniform(0.03, 0.1)
+        output.show_due()
+    for worker in scripts:
+        output.add(worker, "stream", ("stdout", ["done\n"]))
+        output.finish(worker)
+    assert "outer" in screen.text.partition("outer: 100%")[0]  # it was shown while it ran
+    lines = [line.rpartition("\r")[2][:24].rstrip() for line in screen.text.split("\n")[:-1]]
+    ends = ["inner: 100%"] * 2 * leave + ["outer: 100%", "done"]
+    assert lines == [f"[trainer0-1] {end}" for end in ends]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["a", "b,", "c"],
+        ["w=m.weight[0, :2]", "--on", "1"],
+        ["--on=1", "w = a + b", "c"],
+        ["w=f(1, k=2)", "s='a  b=c --on'", "x=a if b else c", "y=a == b"],
+        ["w=a is not b", "index", "--on=ps0"],
+    ],
+)
+def test_the_arguments_of_a_pull(arguments):
+    assert split_pulls(" ".join(arguments) + "  # a comment") == arguments
+
+
+class Holder:
+    __slots__ = ("__dict__", "slot")
+    size = property(lambda self: self._size, lambda self, size: setattr(self, "_size", size))
+
+    @functools.cached_property
+    def cached(self):
+        return 1
+
+
+@pytest.mark.parametrize(
+    ("edit", "noticed"),
+    [
+        ("one.slot = 2", True),
+        ("one.size = 2", True),
+        ("one.parts[0]['a'].x = 1", True),
+        ("del one.log", True),
+        ("one.cached", False),
+        ("one._private = 1", False),
+        ("one.log.setLevel(one.log.level + 1)", False),
+    ],
+)
+def test_which_edits_of_an_object_are_noticed(edit, noticed):
+    one = Holder()
+    one.slot, one.size, one.itself, one.log = 1, 1, one, logging.getLogger("held")
+    one.parts = [{"a": Holder()}]
+    before = fingerprint(one)
+    exec(edit)
+    assert (fingerprint(one) != before) == noticed

@@ -1,5 +1,6 @@
 """A real notebook kernel, driven as a front end drives it."""
 
+import itertools
 import os
 import re
 import sys
@@ -42,6 +43,18 @@ class Cell:
             for content in self.contents("stream", "display_data", "execute_result")
         ]
         return _COLOUR.sub("", "".join(parts))
+
+    @property
+    def shown(self):
+        """The lines that a front end is left with. It joins a stream's adjoining messages."""
+        lines = []
+        for _, block in itertools.groupby(self.contents("stream"), lambda one: one["name"]):
+            for line in "".join(one["text"] for one in block).split("\n"):
+                drawn = ""
+                for piece in line.split("\r"):
+                    drawn = piece + drawn[len(piece) :]
+                lines += [drawn.rstrip()] if drawn.strip() else []
+        return lines
 
     @property
     def error(self):
@@ -125,6 +138,12 @@ class Kernel:
         self._cells[cell.id] = cell
         reply = self.finish(cell).reply
         return [code[: reply["cursor_start"]] + match for match in reply["matches"]]
+
+    def inspect(self, code):
+        """What Shift-Tab shows at the end of ``code``, if anything."""
+        cell = Cell(self.client.inspect(code))
+        self._cells[cell.id] = cell
+        return self.finish(cell).reply["data"].get("text/plain")
 
     def until(self, condition, timeout=120, answers=None):
         """Take messages until ``condition()``."""
