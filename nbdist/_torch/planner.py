@@ -58,7 +58,9 @@ class KernelCounter(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.ops = self.flops = self.half_flops = self.touched = self.peak = self._live = 0
+        self.ops = self.flops = self.half_flops = self.touched = self.peak = self._live = (
+            self._high
+        ) = 0
         self._storages: set[int] = set()
         self._results: dict[Any, tuple[Any, ...]] = {}
 
@@ -85,6 +87,11 @@ class KernelCounter(TorchDispatchMode):
         for tensor in fresh:
             self._hold(tensor)
         return result
+
+    def level(self) -> int:
+        """The most bytes held since the last call."""
+        high, self._high = max(self._high, self._live), 0
+        return high
 
     def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Fake tensors' own dispatch is slow, so views and calls seen before go around it."""
@@ -116,7 +123,7 @@ class KernelCounter(TorchDispatchMode):
         if key not in self._storages:
             self._storages.add(key)
             self._live += storage.nbytes()
-            self.peak = max(self.peak, self._live)
+            self.peak, self._high = max(self.peak, self._live), max(self._high, self._live)
             weakref.finalize(storage, self._release, key, storage.nbytes())
 
     def _release(self, key: int, size: int) -> None:

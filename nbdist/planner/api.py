@@ -68,7 +68,8 @@ def autoplan(
 ) -> Plan:
     """The plan with the shortest estimated step that fits in ``memory``. It needs no cluster.
 
-    `nbdist.search` takes the same arguments, and also shows the runners-up.
+    It may add ``recompute`` to fit, and never changes precision. `nbdist.search` takes the same
+    arguments, and also shows the runners-up.
 
     Args:
         example: One trainer's batch, as a tuple of args or a dict of kwargs.

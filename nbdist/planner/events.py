@@ -12,37 +12,43 @@ from nbdist.sharding.schedule import Action
 JOB = "planned"
 
 
-def scheduled(events: Iterable[Event], buckets: Buckets, recorded: Collection[str]) -> list[Action]:
-    """``recorded`` names the parameters that are read as tiles; eager code reads the others."""
-    found: list[Action] = []
+def scheduled(
+    events: Iterable[Event], buckets: Buckets, recorded: Collection[str]
+) -> dict[int, Action]:
+    """The job's events, in order, each by the position in the trace that it comes from.
+
+    ``recorded`` names the parameters that are read as tiles; eager code reads the others.
+    """
+    found: dict[int, Action] = {}
     read_at: dict[str, int] = {}
     saves: dict[int, tuple[int, int]] = {}  # by ticket: where its tensor was read, and saved
     unpacks: dict[int, int] = {}  # tickets, by position
-    for what, name, phase, ticket in events:
+    for what, name, phase, ticket, at in events:
         whole = name in buckets.wholes and name not in recorded
         if what == "grad":
-            found += [Action("grad", JOB, name)] * (name in buckets.params)
+            if name in buckets.params:
+                found[at] = Action("grad", JOB, name)
         elif what == "read" and (whole or name in buckets.tiles):
             read_at[name] = len(found)
             bucket = (buckets.wholes if whole else buckets.tiles)[name]
-            found.append(Action("use", JOB, bucket, phase))
+            found[at] = Action("use", JOB, bucket, phase)
         elif whole or name not in read_at or not buckets.reshards_after_forward:
             continue  # autograd keeps the tensor itself
         elif what == "save":
             saves[ticket] = read_at[name] if name in recorded else len(found), len(found)
         elif ticket in saves:
             unpacks[len(found)] = ticket
-            found.append(Action("use", JOB, buckets.tiles[name], phase))
+            found[at] = Action("use", JOB, buckets.tiles[name], phase)
     # It also keeps a tile that a program holds for so long that its bucket has been freed.
     if all(saved - read <= WINDOW for read, saved in saves.values()):
         return found
-    frees = _frees(found[: min(unpacks, default=0)], buckets)
-    return [
-        event
-        for at, event in enumerate(found)
-        if at not in unpacks
-        or not any(event.target in frees.get(i, ()) for i in range(*saves[unpacks[at]]))
-    ]
+    frees = _frees(list(found.values())[: min(unpacks, default=0)], buckets)
+    return {
+        at: event
+        for position, (at, event) in enumerate(found.items())
+        if position not in unpacks
+        or not any(event.target in frees.get(i, ()) for i in range(*saves[unpacks[position]]))
+    }
 
 
 def _frees(events: Sequence[Action], buckets: Buckets) -> dict[int, list[int]]:

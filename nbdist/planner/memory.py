@@ -7,9 +7,8 @@ from math import prod
 import numpy as np
 
 from nbdist.plan import Device, Layout, ParamInfo, Served
-from nbdist.planner import shards
+from nbdist.planner import peak, shards
 from nbdist.planner.step import PlannedStep
-from nbdist.planner.work_share import work_share
 from nbdist.ps.prediction import mode_of
 
 KINDS = ("parameter", "gradient", "optimizer")
@@ -23,7 +22,7 @@ class Memory:
     """On each trainer's own device."""
     elsewhere: dict[Device, np.ndarray]
     working: int
-    """An estimate of what a trainer needs besides: activations, buffers and gathered weights."""
+    """An estimate of how much more a trainer holds at its peak, in a pass or in the update."""
 
     @property
     def peak(self) -> int:
@@ -43,7 +42,7 @@ def account(step: PlannedStep) -> Memory:
     for (layout, shape), infos in alike.items():
         per_element, fixed = np.sum([_rates(step, info) for info in infos], axis=0)
         trainers += shards.elements(layout, shape, mesh)[:, None] * per_element + fixed
-    borrowed = 0
+    borrowed, unreduced = 0, _sparse_gradients(step)
     for info, placement in step.served:
         if info.kind == "table":
             continue
@@ -51,9 +50,11 @@ def account(step: PlannedStep) -> Memory:
         if mode_of(placement, step.plan) == "geo":
             # A trainer trains a copy, and keeps the last value that it pulled.
             trainers += info.numel * (per_element + np.array([info.itemsize, 0, 0])) + fixed
+            unreduced[info.name] = int(info.numel * per_element[1] + fixed[1])
+            borrowed += info.computed(step.plan).nbytes * (info.name in step.target.resolved.cast)
             per_element, fixed = np.array([info.itemsize, 0, 0]), np.zeros(3, np.int64)
         elif placement.module is None and info.name not in step.trace.lookups:
-            borrowed += info.nbytes * (info.name in step.read)
+            borrowed += info.computed(step.plan).nbytes * (info.name in step.read)
         for block in placement.blocks:
             device, rows = block.device, block.stop - block.start
             own = not device.is_server and workers.devices[device.worker] == device
@@ -61,9 +62,40 @@ def account(step: PlannedStep) -> Memory:
             held += rows * prod(info.shape[1:]) * per_element + fixed
             if info.kind == "sparse" and fixed[1]:  # the gradient's rows spread over the blocks
                 held[1] -= fixed[1] - fixed[1] * rows // info.rows
-    passes = activations(step) + _gathered(step) + borrowed
-    working = max(passes, _owned(step)) + sum(step.buffers.values())
-    return Memory(trainers, dict(elsewhere), working)
+    # Gradients are in `trainers`, but in the passes they come one by one.
+    dense = (pair for pair in step.on_mesh if pair[0].kind == "dense" and step.trains(pair[0]))
+    reduced = sum(_held(step, info, layout) * info.itemsize for info, layout in dense)
+    passes = peak.of_passes(step, unreduced) - reduced - sum(unreduced.values()) + borrowed
+    working = max(passes, _owned(step), _scratch(step)) + _frozen_casts(step)
+    return Memory(trainers, dict(elsewhere), working + sum(step.buffers.values()))
+
+
+def _held(step: PlannedStep, info: ParamInfo, layout: Layout) -> int:
+    """The elements that rank 0 stores."""
+    return int(shards.elements(layout, info.shape, step.mesh)[0])
+
+
+def _sparse_gradients(step: PlannedStep) -> dict[str, int]:
+    sparse = (info for info, _ in step.on_mesh if info.kind == "sparse")
+    return {info.name: int(_rates(step, info)[1, 1]) for info in sparse}
+
+
+def _scratch(step: PlannedStep) -> int:
+    """What the hungriest optimizer allocates in its step."""
+    held: dict[int, int] = defaultdict(int)
+    for info, layout in step.on_mesh:
+        if step.trains(info) and info.elementwise and (state := step.states.get(info.name)):
+            held[state.optimizer] += _held(step, info, layout) * state.scratch
+    return max(held.values(), default=0)
+
+
+def _frozen_casts(step: PlannedStep) -> int:
+    cast = step.target.resolved.cast & step.read
+    return sum(
+        _held(step, info, layout) * info.computed(step.plan).itemsize
+        for info, layout in step.on_mesh
+        if info.name in cast and not info.requires_grad
+    )
 
 
 def _owned(step: PlannedStep) -> int:
@@ -72,19 +104,6 @@ def _owned(step: PlannedStep) -> int:
     for info, owner in step.owners.items():
         held[owner] += 2 * info.nbytes + info.numel * step.state(info).per_element
     return max(held.values(), default=0)
-
-
-def _gathered(step: PlannedStep) -> int:
-    """The most bytes that the schedule has gathered and not yet freed."""
-    held = peak = 0
-    for op, _, bucket, _ in step.schedule:
-        if op == "free":
-            held -= step.gathered_bytes(bucket)
-        elif op == "gather":
-            size, several = step.gathered_bytes(bucket), len(step.buckets.gathers[bucket]) > 1
-            held += size
-            peak = max(peak, held + size * several)  # several tensors arrive in one flat buffer
-    return peak
 
 
 def _rates(step: PlannedStep, info: ParamInfo, served: Served | None = None) -> np.ndarray:
@@ -99,7 +118,4 @@ def _rates(step: PlannedStep, info: ParamInfo, served: Served | None = None) -> 
 
 
 def activations(step: PlannedStep) -> int:
-    """Along model axes a trainer has the whole group's rows, of which it holds the pieces."""
-    if step.completion is None:
-        return step.trace.activations
-    return round(step.trace.activations * work_share(step.completion).activations)
+    return round(step.trace.activations * peak.activation_share(step))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn, optim
 
+from nbdist._torch import planner as private
 from nbdist.plan import ParamInfo
 from nbdist.ps.optimizers import Recipe, hyperparameters
 
@@ -28,6 +29,8 @@ class State(NamedTuple):
     stepped: StateSize = StateSize()
     optimizer: int = 0
     """Its position among the job's."""
+    scratch: int = 0
+    """The bytes for each element that a step on a GPU allocates, for all tensors at once."""
 
 
 def measure(
@@ -46,7 +49,8 @@ def measure(
                 shape = (3,) * max(len(info.shape), 1) if info.elementwise else info.shape
                 key = shape, getattr(torch, info.dtype), info.kind != "dense"
                 if key not in known:
-                    known[key] = _probe(recipe, group, *key)._replace(optimizer=position)
+                    scratch = _scratch(recipe, group, key[1]) if info.kind == "dense" else 0
+                    known[key] = State(*_probe(recipe, group, *key)[:2], position, scratch)
                 states[info.name] = known[key]
     return states
 
@@ -76,6 +80,26 @@ def _probe(
         with contextlib.suppress(Exception):
             copy.step(lambda: torch.ones(())) if isinstance(copy, optim.LBFGS) else copy.step()
         return State(idle, _size(copy.state.get(param, {}), param))
+
+
+def _scratch(recipe: Recipe, group: Mapping[str, Any], dtype: torch.dtype) -> int:
+    """On a GPU, PyTorch's optimizers use ``foreach`` ops unless told otherwise."""
+    options = hyperparameters(group)
+    if options.get("foreach", False) is None and not options.get("fused"):
+        options["foreach"] = True
+    if not (options.get("foreach") and dtype.is_floating_point):
+        return 0
+    counter = private.KernelCounter()
+    with torch.inference_mode(False), warnings.catch_warnings(action="ignore"):
+        params = [torch.ones(16, 16, dtype=dtype, device="cpu").requires_grad_() for _ in range(4)]
+        for param in params:
+            param.grad = torch.ones_like(param)
+        copy = recipe.build(params, options)
+        with contextlib.suppress(Exception):
+            copy.step()
+            with counter:
+                copy.step()
+    return counter.peak // sum(param.numel() for param in params)
 
 
 def _size(state: Mapping[str, Any], param: Tensor) -> StateSize:

@@ -8,7 +8,8 @@ The constraints, and where each is kept:
   works the winner out again from its written plan.
 
 Meshes and model-axis splits are few, and are enumerated. Along data axes, every tensor trades bytes
-sent for memory at one rate, so taking the largest first is as good as a solver.
+sent for memory at one rate, so taking the largest first is as good as a solver. Where the limit
+rules out the fastest plan, the search is made again with the model's blocks recomputed.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ from typing import TYPE_CHECKING, Any
 
 from nbdist.job.survey import Target
 from nbdist.plan import ParamInfo, Plan, PlanError, Workers
-from nbdist.planner import memory, space
+from nbdist.planner import memory, recomputing, space
 from nbdist.planner.explanation import Explanation
 from nbdist.planner.hardware import Hardware
 from nbdist.planner.pages import Page, PageTable, mesh_text
@@ -37,6 +38,8 @@ if TYPE_CHECKING:
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 _MOST_SIZE_CLASSES = 5
 _MOST_SHOWN = 10
+_WORTH_RECOMPUTING = 0.05
+"""The share of a step's time that the limit has to cost before recomputation is weighed."""
 
 
 @dataclass(eq=False)
@@ -100,6 +103,10 @@ def run(study: Study, workers: Workers, limit: Any, pins: Any, hardware: Any) ->
     candidates = [one for base in choices.bases() for one in evaluator.evaluate(base)]
     if not candidates:
         raise choices.refusal or PlanError("No mesh fits these pins.")
+    fitting = (one.time.total for one in candidates if one.peak <= evaluator.limit)
+    fastest = min(one.time.total for one in candidates)
+    if min(fitting, default=math.inf) > (1 + _WORTH_RECOMPUTING) * fastest:
+        candidates += evaluator.recomputing(pins)
     candidates.sort(key=lambda one: one.time.total)
     for winner in candidates:
         if winner.peak > evaluator.limit:
@@ -118,7 +125,7 @@ def run(study: Study, workers: Workers, limit: Any, pins: Any, hardware: Any) ->
         f"No plan fits in {format_bytes(evaluator.limit)} a device. The least memory that would do "
         f"is {format_bytes(held.peak)} ({held.peak} bytes), with {least.title}; "
         f"{format_bytes(state)} of it is parameters, gradients and optimizer state. Raise the "
-        "limit, add workers, or use a smaller batch or activation checkpointing."
+        "limit, add workers, use a smaller batch, or set param_dtype or recompute in pins."
     )
 
 
@@ -153,6 +160,45 @@ class _Evaluator:
             order = sorted(dense, key=lambda info: -info.nbytes)
             found += self.by_size(base, order, "on the servers", partial(self._served, base))
         return found
+
+    def recomputing(self, pins: Any) -> list[Candidate]:
+        """The candidates with all blocks recomputed, and the best with as few as it needs."""
+        study, resolved = self._study, self._choices.resolved
+        if (
+            resolved.plan.recompute
+            or not study.can_split
+            or not study.trace_under(resolved.policy).activations
+        ):
+            return []
+        if not (blocks := recomputing.blocks_of(study.model, resolved.run)):
+            return []
+        names = recomputing.written(blocks, study.modules)
+        choices = space.Space(study, self._workers, pins, self._hardware, names)
+        again = _Evaluator(study, self._workers, self._hardware, self.limit, choices)
+        try:
+            found = [one for base in choices.bases() for one in again.evaluate(base)]
+        except PlanError:  # such as a block that changes its input
+            return []
+        if fitting := [one for one in found if one.peak <= self.limit]:
+            found += self._fewest(min(fitting, key=lambda one: one.time.total), blocks)
+        for one in found:
+            one.title += "" if one.title.endswith("recomputed") else ", all blocks recomputed"
+        return found
+
+    def _fewest(self, best: Candidate, blocks: Sequence[str]) -> list[Candidate]:
+        """The first blocks hold their activations longest."""
+
+        @cache
+        def first(count: int) -> Candidate:
+            plan = best.plan.replace(
+                recompute=recomputing.written(blocks[:count], self._study.modules)
+            )
+            found = self._study.explain(plan, self._workers, self._hardware)
+            title = f"{best.title}, {count} of {len(blocks)} blocks recomputed"
+            return Candidate(title, found.time, found.peak, lambda: plan)
+
+        count = bisect_left(range(len(blocks)), True, 1, key=lambda n: first(n).peak <= self.limit)
+        return [first(count)] if count < len(blocks) else []
 
     def by_size(
         self,

@@ -40,17 +40,25 @@ class Base:
 class Space:
     """``pins`` is a plan, or only its ``place``, which may then name the axes "dp" and "tp"."""
 
-    def __init__(self, study: Study, workers: Workers, pins: Any, hardware: Hardware) -> None:
+    def __init__(
+        self,
+        study: Study,
+        workers: Workers,
+        pins: Any,
+        hardware: Hardware,
+        recompute: Sequence[str] = (),
+    ) -> None:
         self._study, self._workers, self._hardware = study, workers, hardware
         count = len(workers.trainers)
         self._fixed = isinstance(pins, Plan) and pins.mesh is not None
         if not isinstance(pins, Plan):
             pins = Plan(mesh={"dp": count, "tp": 1}, place=pins)
-        self._pins: Plan = pins
+        self._pins: Plan = pins.replace(recompute=recompute) if recompute else pins
         specs = (pin for pin in pins.place.values() if isinstance(pin, tuple))
         self._named = {axis for spec in specs for entry in spec for axis in dim_axes(entry)}
         resolved = resolve(pins, study.params, study.modules, workers)
         self.free = [info for info in study.params if info.name not in resolved.pins]
+        self.resolved = resolved
         self.refusal: PlanError | None = None
         """Why the last mesh that was ruled out could not take the pins."""
 

@@ -14,7 +14,7 @@ from nbdist.planner.trace import Event, StepTrace
 from nbdist.planner.work_share import work_share
 from nbdist.sharding import owners
 from nbdist.sharding.buckets import Buckets
-from nbdist.sharding.schedule import Actions, build
+from nbdist.sharding.schedule import Action, Actions, build
 
 
 class Reduction(NamedTuple):
@@ -87,13 +87,21 @@ class PlannedStep:
     @cached_property
     def schedule(self) -> Actions:
         """The actions that the job would replay in each steady step."""
+        return build(list(self._events.values()), {events.JOB: self.buckets})
+
+    @cached_property
+    def uses(self) -> frozenset[int]:
+        """The positions of the trace's events that are a use in the `schedule`."""
+        return frozenset(at for at, event in self._events.items() if event.op == "use")
+
+    @cached_property
+    def _events(self) -> dict[int, Action]:
         seen: Iterable[Event] = self.trace.events
         if self.completion is not None:
             seen = events.as_recorded(self.trace.events, self.recorded, work_share(self.completion))
         late = {info.name for info in self.own_gradients()}
         seen = (event for event in seen if event.what != "grad" or event.name not in late)
-        found = events.scheduled(seen, self.buckets, self.recorded)
-        return build(found, {events.JOB: self.buckets})
+        return events.scheduled(seen, self.buckets, self.recorded)
 
     @cached_property
     def gathers(self) -> Counter[tuple[int, str]]:

@@ -10,13 +10,14 @@ from nbdist.plan import ParamInfo
 class Event(NamedTuple):
     """Code reads a parameter, autograd saves it or unpacks what it saved, or its gradient comes.
 
-    ``ticket`` pairs an unpack with its save.
+    ``ticket`` pairs an unpack with its save. ``at`` is its position among the step's events.
     """
 
     what: Literal["read", "save", "unpack", "grad"]
     name: str
     phase: str
     ticket: int = 0
+    at: int = 0
 
 
 class Lookup(NamedTuple):
@@ -58,6 +59,8 @@ class StepTrace:
     work: KernelCounts = field(default_factory=KernelCounts)
     activations: int = 0
     """The most bytes that forward and backward hold at once, beside the parameters' own."""
+    levels: tuple[int, ...] = ()
+    """The same for the time up to each event, and after the last."""
     caveat: str | None = None
 
     @classmethod
@@ -75,4 +78,5 @@ class StepTrace:
                 events.append(Event("save", name, "forward", ticket=ticket))
                 backward.append(Event("unpack", name, "backward", ticket=ticket))
         caveat = f"{why}, so each parameter is taken to be used once, and compute is left out."
-        return cls((*events, *reversed(backward)), trained, caveat=caveat)
+        events = [event._replace(at=at) for at, event in enumerate(events + backward[::-1])]
+        return cls(tuple(events), trained, caveat=caveat)

@@ -93,6 +93,7 @@ class _FakeTensorRun(DryRun):
         self._owners = {private.storage_id(value): name for name, value in self.values.items()}
         self._tickets = itertools.count()
         self._events: list[Event] = []
+        self._counter, self._levels = private.KernelCounter(), list[int]()
         self._lookups: dict[str, list[Lookup]] = defaultdict(list)
         self._calls: dict[str, list[ModuleCall]] = defaultdict(list)
         for name, param in self.model.named_parameters():
@@ -112,7 +113,7 @@ class _FakeTensorRun(DryRun):
             self.device if elsewhere else contextlib.nullcontext(),
             warnings.catch_warnings(action="ignore"),
             self.step(example) as (args, kwargs),
-            private.KernelCounter() as counter,
+            self._counter as counter,
         ):
             with hooks, self.autocast(example):
                 output = self.model(*args, **kwargs)
@@ -123,7 +124,9 @@ class _FakeTensorRun(DryRun):
         work = KernelCounts(counter.ops, counter.flops, counter.half_flops, counter.touched)
         trained = frozenset(event.name for event in self._events if event.what == "grad")
         found = tuple(self._events), trained, dict(self._lookups)
-        return StepTrace(*found, dict(self._calls), work, counter.peak)
+        return StepTrace(
+            *found, dict(self._calls), work, counter.peak, (*self._levels, counter.level())
+        )
 
     def call(self, func: Any, args: Any, kwargs: Any) -> Any:
         if func in (F.embedding, F.embedding_bag) and isinstance(args[1], StandIn):
@@ -147,7 +150,8 @@ class _FakeTensorRun(DryRun):
 
     def _note(self, what: Any, name: str, ticket: int = 0) -> None:
         phase = "backward" if autograd.in_backward() else "forward"
-        self._events.append(Event(what, name, phase, ticket))
+        self._events.append(Event(what, name, phase, ticket, len(self._events)))
+        self._levels.append(self._counter.level())
 
     def _pack(self, tensor: Tensor) -> Callable[[], Tensor]:
         """Mirrors `nbdist.sharding.saved`: a parameter, a view or a cast of one is not kept."""

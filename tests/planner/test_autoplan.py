@@ -33,7 +33,7 @@ def test_many_rows_are_replicated_and_few_split_the_model(model):
     assert plan.mesh == {"tp": 4} and Plan.from_json(plan.to_json()) == plan
 
 
-@pytest.mark.parametrize("spare", [20, 60, 100])
+@pytest.mark.parametrize("spare", [20, 60, 90])
 def test_the_winner_fits_and_no_preset_that_fits_is_faster(model, spare):
     limit = explained(model, None, workers=4).peak - spare * MIB
     found = explained(model, nbdist.autoplan(model, ROWS, 4, memory=limit))
@@ -67,7 +67,7 @@ def test_pins_are_kept(model):
 
 def test_slow_networks_keep_shards_within_a_host(model):
     hardware = Hardware.named("a100").replace(host_size=4, network_bandwidth=1e8)
-    limit = explained(model, None, workers=16).peak - 100 * MIB
+    limit = explained(model, None, workers=16).peak - 80 * MIB
     plan = nbdist.autoplan(model, ROWS, 16, memory=limit, hardware=hardware)
     found = explained(model, plan)
     hosts = found.traffic.select(kind=["parameter", "activation"]).by("src", "dst")

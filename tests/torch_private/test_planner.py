@@ -42,7 +42,8 @@ def test_the_peak_counts_only_what_is_alive():
     with planner.KernelCounter() as counter:
         for _ in range(5):
             x = x + 1
-    assert counter.peak == 800
+    assert counter.peak == counter.level() == 800
+    assert counter.level() == 400
 
 
 def test_attention_on_the_cpu_has_flops():
