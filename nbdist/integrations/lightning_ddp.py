@@ -1,5 +1,6 @@
 """Lightning's stock DDP strategies on trainers, which are already the processes that they want."""
 
+import warnings
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NoReturn
@@ -23,6 +24,8 @@ def _start_no_processes(original: Any, strategy: Any) -> None:
     """Lightning advises "ddp_notebook", whose forks would share each trainer's connections."""
     if comm.world().interactive:
         strategy._start_method = "popen"  # which starts none where torchrun's variables are set
+        # Lightning answers the stop button with sys.exit(), on which IPython gives this advice.
+        warnings.filterwarnings("ignore", "To exit: use 'exit'")
     original(strategy)
 
 

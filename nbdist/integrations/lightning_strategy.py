@@ -161,6 +161,9 @@ class LightningStrategy(DDPStrategy):
         """It serves the gathers of any trainer that still reads the model."""
         coordinator.together("Lightning's barrier")
 
+    # Trainers may have different numbers of batches in these loops.
+    on_validation_end = on_test_end = on_predict_end = barrier
+
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         self._log_new_metrics()
 
@@ -179,8 +182,10 @@ class LightningStrategy(DDPStrategy):
         if self._sharded:
             return {}
         # Only trainer0 writes. The others' hooks still see every key, and gather what they read.
-        state = self.job.state_dict() if self.is_global_zero else self._module.state_dict()
+        writes = self.is_global_zero
+        state = self.job.state_dict() if writes else self._module.state_dict(keep_vars=True)
         self.barrier()
+        self.job.refresh()  # drops what trainer0 has gathered, so that all need the same again
         return state
 
     def optimizer_state(self, optimizer: Any) -> dict[str, Any]:

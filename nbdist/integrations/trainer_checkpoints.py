@@ -36,13 +36,18 @@ def _save(
         if processor is not None:
             processor.save_pretrained(folder)
         torch.save(trainer.args, folder / TRAINING_ARGS_NAME)
-    coordinator.together("Trainer.save_model()")
+    _join_trainer0(job, "Trainer.save_model()")
 
 
 def _save_checkpoint(job: Job, stock: Stock, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
-    """The others serve trainer0 while it writes, and find the checkpoint whole afterwards."""
     stock(*args, **kwargs)
-    coordinator.together("the end of Trainer's checkpoint")
+    _join_trainer0(job, "the end of Trainer's checkpoint")
+
+
+def _join_trainer0(job: Job, what: str) -> None:
+    """Serve its gathers while it writes. It then drops them, so that all need the same again."""
+    coordinator.together(what)
+    job.refresh()
 
 
 def _save_optimizer_and_scheduler(job: Job, stock: Stock, trainer: Any, output_dir: str) -> None:
