@@ -59,6 +59,8 @@ def set_local_rank() -> None:
     neighbours = [name for name in here.trainers if here.same_host(name)]
     position = neighbours.index(here.name)
     os.environ.update(LOCAL_RANK=str(position), LOCAL_WORLD_SIZE=str(len(neighbours)))
+    earlier = here.trainers[: here.trainers.index(neighbours[0])]
+    os.environ["GROUP_RANK"] = str(len({here.card(name)["host"] for name in earlier}))
 
 
 def restore() -> None:

@@ -250,6 +250,23 @@ def test_a_script_without_a_notebook_exports_too(cluster, tmp_path, monkeypatch)
         cluster.export(tmp_path / "notebook.ipynb")
 
 
+@pytest.mark.parametrize(
+    ("cell", "exported"),
+    [
+        ("nbdist.distribute_trainer(t, old)", "nbdist.distribute_trainer(t, PLAN)"),
+        ("job = distribute_trainer(t)", "job = distribute_trainer(t, plan=PLAN)"),
+        (
+            "L.Trainer(strategy=LightningStrategy(old)).fit(m)",
+            "L.Trainer(strategy=LightningStrategy(PLAN)).fit(m)",
+        ),
+    ],
+)
+def test_a_frameworks_job_gets_the_edited_plan(cell, exported):
+    job = types.SimpleNamespace(name="model", version=2, plan=nbdist.Plan())
+    assert plans.install(job, [section := plans.Section("", [], cell)], set()) is None
+    assert section.code == exported
+
+
 def test_text_stays_text():
     plan = nbdist.Plan(place={'é"\n)#\\': "ps0", "b'": ("dp",)}, ps_mode="async")
     assert eval(plans.source(plan)) == plan

@@ -69,6 +69,7 @@ def showing_result(source: str) -> str:
         "print",
         "display",
         "nbdist.distribute",
+        "nbdist.distribute_trainer",
     ):
         return source
     text = ast.get_source_segment(source, body[-1])

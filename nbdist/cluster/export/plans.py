@@ -8,6 +8,9 @@ from nbdist.cluster.export import cells
 from nbdist.cluster.export.statements import called
 from nbdist.plan import JobInfo, Plan
 
+# What starts a job, and where its plan is among the positional arguments.
+_STARTERS = {"distribute": 2, "distribute_trainer": 1, "LightningStrategy": 0}
+
 
 @dataclass
 class Section:
@@ -47,6 +50,10 @@ def install(job: JobInfo, sections: list[Section], distributors: set[str]) -> st
     return f"No cell here starts job {job.name!r}, so its plan is not used: {job.plan!r}"
 
 
+def starts_job(code: str) -> bool:
+    return any(f"{starter}(" in code for starter in _STARTERS)
+
+
 def source(plan: Plan) -> str:
     """The plan as code, with one pin to a line."""
     call = ast.parse(repr(plan), mode="eval").body
@@ -73,12 +80,15 @@ def _is_job_edit(call: ast.Call) -> bool:
 
 def _outermost_calls(tree: ast.Module) -> list[ast.Call]:
     values = [node.value for node in tree.body if isinstance(node, ast.Assign | ast.Expr)]
-    return [value for value in values if isinstance(value, ast.Call)]
+    calls = [value for value in values if isinstance(value, ast.Call)]
+    # A strategy is usually made in the arguments of Lightning's Trainer.
+    inner = (node for value in values for node in ast.walk(value) if isinstance(node, ast.Call))
+    return calls + [call for call in inner if called(call) == "LightningStrategy"]
 
 
 def _job_name(call: ast.Call) -> object:
     """The job that a call starts: None if it starts none, and ``...`` if that is not plain."""
-    if called(call) != "distribute":
+    if called(call) not in _STARTERS:
         return None
     given = [*call.args[3:4], *(k.value for k in call.keywords if k.arg in ("name", None))]
     if not given:
@@ -89,7 +99,8 @@ def _job_name(call: ast.Call) -> object:
 def _with_plan(code: str, call: ast.Call, variable: str) -> str | None:
     if any(isinstance(argument, ast.Starred) for argument in call.args):
         return None
-    for old in [*call.args[2:3], *(k.value for k in call.keywords if k.arg == "plan")]:
+    at = _STARTERS[called(call)]
+    for old in [*call.args[at : at + 1], *(k.value for k in call.keywords if k.arg == "plan")]:
         return cells.replace(code, old, variable)
     arguments = [*map(ast.unparse, [*call.args, *call.keywords]), f"plan={variable}"]
     return cells.replace(code, call, f"{ast.unparse(call.func)}({', '.join(arguments)})")

@@ -147,7 +147,7 @@ def _distributors(sections: list[Section]) -> set[str]:
     return {
         node.name
         for node in nodes
-        if isinstance(node, ast.FunctionDef | ast.ClassDef) and "distribute(" in ast.unparse(node)
+        if isinstance(node, ast.FunctionDef | ast.ClassDef) and plans.starts_job(ast.unparse(node))
     }
 
 
@@ -158,7 +158,7 @@ def _assemble(
     parts, has_job = [], False
     for section in sections:
         code = section.code
-        has_job = has_job or "distribute(" in "".join([*section.definitions, code])
+        has_job = has_job or plans.starts_job("".join([*section.definitions, code]))
         if has_job and section is not sections[-1] and _branches_on_rank(code):
             code += "\nnbdist.job.settle()  # wait for trainers that still read sharded parameters"
         if section.definitions or code:
