@@ -3,7 +3,7 @@
 import functools
 import sys
 import threading
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
 from types import BuiltinFunctionType
 from typing import Any, Protocol
@@ -56,6 +56,16 @@ def reaching(parameter: torch.Tensor, access: Callable[[], Any]) -> Any:
     """
     recorder = listener()
     return access() if recorder is None else recorder.reach(parameter, access)
+
+
+def changing(tensors: Iterable[torch.Tensor]) -> None:
+    """A collective may change these tensors, which their version counters will not show."""
+    recorder = listener()
+    for tensor in tensors:
+        if (owner := getattr(tensor, "_nbdist_owner", None)) is not None:
+            owner.watch()
+        if recorder is not None:
+            recorder.unversioned(tensor)
 
 
 @contextmanager

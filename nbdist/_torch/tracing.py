@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from nbdist._torch import HOOK_TABLES, calls
 
-__all__ = ["tree_leaves", "tree_map"]
+__all__ = ["tree_leaves", "tree_map", "tree_map_only"]
 
 S = TypeVar("S", bound="Storageless")
 
@@ -107,7 +107,7 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
     for hook in after.values() if after else ():
         if not str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("nbdist."):
             return True
-    return bool(before)
+    return bool(before or getattr(after, "earlier", None))
 
 
 def future_hooks(tensor: Tensor) -> Mapping[int, Any]:

@@ -64,6 +64,12 @@ def _flat(value: Any) -> list[Tensor]:
     return [value] if isinstance(value, Tensor) else [t for one in value for t in _flat(one)]
 
 
+def tensors_of(args: Sequence[Any]) -> list[Tensor]:
+    """All of an op's tensors, inputs and outputs."""
+    lists = (tensors_of(one) if isinstance(one, list) else [one] for one in args)
+    return [tensor for one in lists for tensor in one if isinstance(tensor, Tensor)]
+
+
 def _all_gather(outputs: str) -> Callable[[Arguments, int, int], Call]:
     def read(a: Arguments, me: int, n: int) -> Call:
         whole = _flat(a[outputs])

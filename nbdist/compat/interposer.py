@@ -10,11 +10,12 @@ import torch
 import torch.distributed as dist
 
 from nbdist._torch import comm as private
+from nbdist._torch import listening
 from nbdist.comm import meter, pending
 from nbdist.comm.communicator import StreamPlace
 from nbdist.comm.pending import Launched
 from nbdist.compat import attribution, user_groups
-from nbdist.compat.calls import READERS, Call
+from nbdist.compat.calls import READERS, Call, tensors_of
 from nbdist.compat.user_groups import UserGroup
 from nbdist.runtime import step_timer, waits
 from nbdist.runtime.deadlock import Wait
@@ -32,6 +33,7 @@ def install() -> list[private.Undo]:
 
 
 def _around(read: Any, names: list[str], proceed: Callable[..., Any], args: list[Any]) -> Any:
+    listening.changing(tensors_of(args))
     position = names.index("process_group")
     group = user_groups.describe(private.unbox_group(args[position]))
     if group is None:

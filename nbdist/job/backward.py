@@ -1,5 +1,6 @@
 """Hands each gradient to its store, and has the trainers finish a backward together."""
 
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from nbdist._torch import autograd
+from nbdist._torch.tensors import HookBracket
 from nbdist.job import graphs
 from nbdist.job.buffers import Buffers
 from nbdist.sharding import coordinator, parameter
@@ -20,36 +22,33 @@ from nbdist.sharding.store import Slot
 class Backward:
     def __init__(self, state: JobState, mesh_store: MeshStore, buffers: Buffers) -> None:
         self._state, self._mesh_store, self._buffers = state, mesh_store, buffers
-        self.gradients = Gradients(self.reduce_deferred)
+        self.gradients = Gradients(lambda: self._deferred, self.reduce_deferred)
         self._lock = coordinator.lock()
         self._used = 0
         """A bit for each slot that has had a gradient since the last reduction."""
         self._running = self._deferred = False
-        self._handles: list[Any] = []
+        self._brackets: list[HookBracket] = []
         self._reduce = Service(state.uid, self._serve, Priority.REDUCE)
 
     def install(self) -> None:
-        """Hook every parameter, frozen ones too: they may be thawed later."""
+        """Hook every parameter, frozen ones too: they may be thawed later.
+
+        As under DDP, the user's hooks run first, whenever they were added.
+        """
+        self.remove()
         for slot in self._state.slots:
-            param = slot.param
-            if param.is_floating_point() or param.is_complex():
-                trainable = param.requires_grad
-                hook = partial(self._on_grad, slot)
-                param.requires_grad_(True)
-                self._handles.append(param.register_post_accumulate_grad_hook(hook))
-                param.requires_grad_(trainable)
+            if slot.param.is_floating_point() or slot.param.is_complex():
+                self._brackets.append(bracket := HookBracket.of(slot.param))
+                bracket.enclose(partial(self._before_hooks, slot), partial(self._on_grad, slot))
 
     def remove(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
+        while self._brackets:
+            self._brackets.pop().enclose(None, None)
 
     def arrived(self, slot: Slot) -> None:
         """Note that the running backward has a gradient for ``slot``, before it is stored."""
         if not self._running:
-            self._running = True
-            self.gradients.settle()
-            self._drop_cleared()
-            autograd.after_backward(self._end)
+            self._begin()
         self._used |= 1 << slot.index
 
     def add_joined(self, slot: Slot, grad: Tensor) -> None:
@@ -80,16 +79,36 @@ class Backward:
 
     def _drop_untaken(self) -> None:
         """Backward may have stopped before a gradient's hook, where ``zero_grad`` can't see it."""
+        self.gradients.hooked.clear()
         for slot in self._state.intercepted:
-            parameter.take_grad(slot.param)
+            if isinstance(slot.param, parameter.Intercepted):
+                parameter.take_grad(slot.param)
+
+    def _begin(self) -> None:
+        self._running = True
+        self.gradients.settle()
+        self._drop_cleared()
+        autograd.after_backward(self._end)
+
+    def _before_hooks(self, slot: Slot, param: Tensor) -> None:
+        with self._lock:
+            if slot.intercepted and (grad := parameter.take_grad(param)) is not None:
+                if not self._running:
+                    self._begin()
+                self.gradients.begin_hooks(slot, grad)
 
     def _on_grad(self, slot: Slot, param: Tensor) -> None:
+        """``param`` is not the slot's own if a move has rebound that since the forward."""
         with self._lock:
-            if isinstance(param, parameter.Intercepted):
-                if (grad := parameter.take_grad(param)) is not None:
+            if isinstance(slot.param, parameter.Intercepted):
+                if (grad := self.gradients.take(slot, parameter.take_grad(param))) is not None:
                     self.arrived(slot)
                     slot.store.add_grad(slot, grad, self._state.sync)
-            elif param.grad is not None:
+                return
+            if param is not slot.param and (grad := parameter.take_grad(param)) is not None:
+                param, old = slot.param, slot.param.grad
+                param.grad = grad if old is None else old.add_(grad)
+            if param.grad is not None:
                 self.arrived(slot)
                 self._mesh_store.add_grad(slot, None, self._state.sync)
 
@@ -102,6 +121,7 @@ class Backward:
             self._deferred = True
             self._state.unsynced += 1
             coordinator.scheduler().ended(self._state.uid, "backward")
+            self._refresh_own()
 
     def _finish(self) -> None:
         if self._state.lockstep:
@@ -110,6 +130,22 @@ class Backward:
         else:
             self._flush()
             self._deliver(self._used)
+            self._refresh(slot.index for slot in self.gradients.kept())
+
+    def _refresh_own(self) -> None:
+        """Give the aliases that code keeps this trainer's own gradients, where it has those."""
+        self.gradients.outdate()
+        mesh = self._mesh_store.mesh
+        for slot in self.gradients.kept() if mesh.count(mesh.model) == 1 else ():
+            if getattr(slot.placement, "module", None) is None:
+                self.gradients.refresh(slot, slot.store.own_grad(slot))
+
+    def _refresh(self, kept: Iterable[int]) -> None:
+        """*Together*, in lockstep. ``kept`` are the slots whose gradient any trainer keeps."""
+        self.gradients.outdate()
+        for slot in map(self._state.slots.__getitem__, sorted(set(kept))):
+            if slot.store is self._mesh_store or slot in self.gradients.kept():
+                self.gradients.refresh(slot, slot.store.read_grad(slot))
 
     def _drop_cleared(self) -> None:
         """``zero_grad`` may have come after a backward under `Job.no_sync`."""
@@ -122,22 +158,28 @@ class Backward:
             store.flush_grads()
 
     def _report(self) -> tuple[Any, ...]:
+        self.gradients.settle()
         self._flush()
-        return self._used, self._buffers.signature(), self._mesh_store.reducer.leftovers()
+        store, kept = self._mesh_store, [slot.index for slot in self.gradients.kept()]
+        signature = self._buffers.signature()
+        return self._used, signature, store.reducer.leftovers(), store.writes.report(), kept
 
     @torch.no_grad()
     def _serve(self, request: Request) -> None:
         """A trainer that ran no backward takes part with no gradients."""
-        self.gradients.settle()
         reports = request.notes or coordinator.everyone().share_object(self._report(), "reducing")
-        masks, signatures, leftovers = zip(*reports, strict=True)
+        masks, signatures, leftovers, writes, kept = zip(*reports, strict=True)
         used = 0
         for mask in masks:
             used |= mask
+        self._mesh_store.writes.confirm(writes)
+        self._mesh_store.writes.average_grads(used)
         self._mesh_store.reducer.finish(used, leftovers)
         self._deliver(used)
         if len(set(signatures)) == 1:
             self._buffers.broadcast("backward")
+        if any(kept):
+            self._refresh(index for own in kept for index in own)
 
     def _deliver(self, used: int) -> None:
         self._used, self._deferred, self._state.unsynced = 0, False, 0

@@ -29,13 +29,16 @@ class Buffers:
     """
 
     def __init__(self, model: nn.Module) -> None:
+        self._received: list[_Received] = []
+        self.find(model)
+
+    def find(self, model: nn.Module) -> None:
         self._places = [
             (f"{prefix}.{name}".lstrip("."), autograd.own_buffers(module), name)
             for prefix, module in model.named_modules()
             if not getattr(module, "_nbdist_table", False)
             for name in autograd.own_buffers(module).keys()  # noqa: SIM118 (TorchScript's is no dict)
         ]
-        self._received: list[_Received] = []
 
     def named(self) -> dict[str, Tensor]:
         found = ((path, owner.get(name)) for path, owner, name in self._places)

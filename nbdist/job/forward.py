@@ -18,7 +18,7 @@ from nbdist.sharding.unsharded import UnshardedCache
 
 
 class Forward:
-    """``prepare`` runs before each outermost forward. ``detach`` undoes all of the job's hooks."""
+    """``prepare`` and ``finish`` surround each outermost forward. ``detach`` undoes all hooks."""
 
     def __init__(
         self,
@@ -28,10 +28,12 @@ class Forward:
         model_axes: ModelAxes,
         example: Any,
         prepare: Callable[[], None],
+        finish: Callable[[], None],
         detach: Callable[[], None],
     ) -> None:
         self.state, self._mesh_store, self._unsharded = state, mesh_store, unsharded
         self._model_axes, self._prepare, self.detach = model_axes, prepare, detach
+        self._finish = finish
         self.remove = calls.wrap(state.model, self)
         self._since_step = 0
         self._unwrap: list[Callable[[], None]] = []
@@ -66,6 +68,7 @@ class Forward:
         if torch.is_grad_enabled():
             graphs.watch(state.uid, output)
         if not recomputing:
+            self._finish()
             coordinator.scheduler().ended(state.uid, "forward")
             if not torch.is_grad_enabled():
                 self._leave_pass()

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from nbdist.sharding import parameter, views
 from nbdist.sharding.gradient import Gradients
 from nbdist.sharding.precision import CastOf, overwritten
 from nbdist.sharding.state import JobState
@@ -37,6 +38,32 @@ class SlotHandler:
         on_mesh = store is state.stores[0]
         return self.unsharded.load(slot, store.read, self._write, on_mesh, watch)
 
+    def data(self) -> Tensor:
+        value = self.whole()
+        if self.in_pass():
+            del value  # or it would count as a graph's
+            self.unsharded.privatise(self._key)
+            value = self.whole()
+            views.mark(value, value, self)
+        return value
+
+    def in_pass(self) -> bool:
+        return self.state.phase is not None
+
+    def note_view(self, view: Tensor) -> None:
+        self.unsharded.note_view(self._key, view)
+
+    def watch(self) -> None:
+        self.unsharded.watch(self._key)
+
+    def keep(self, value: Tensor) -> None:
+        """Under DDP ``value`` would be the parameter's memory."""
+        self.unsharded.keep(self.slot, value, self._write)
+
+    @property
+    def _key(self) -> Slot | CastOf:
+        return CastOf(self.slot) if self.cast_dtype() else self.slot
+
     def cast_dtype(self) -> torch.dtype | None:
         """The dtype that a read gives now, if that is not the stored one."""
         dtype = self.slot.param_dtype
@@ -66,22 +93,33 @@ class SlotHandler:
         elif unsharded.pinned and (whole := unsharded.get(slot)) is not None:
             whole.copy_(overwritten(slot, whole, value))
         else:
-            unsharded.discard(slot)
+            unsharded.expire(slot)
         slot.store.write(slot, value)
 
     def assign(self, value: Tensor) -> None:
         slot, param = self.slot, self.slot.param
         self.state.check_open()
-        if (value.shape, value.dtype, value.device) != (param.shape, param.dtype, param.device):
+        if (value.dtype, value.device) != (param.dtype, param.device):
             raise RuntimeError(
-                f"{slot.name} is distributed, so its shape, dtype and device are fixed. Convert "
-                "the model before nbdist.distribute(), or after job.close()."
+                f"{slot.name} is distributed, so its dtype and device are fixed. Convert the "
+                "model before nbdist.distribute(), or after job.close()."
             )
-        value = value.detach()
+        resized = value.shape != param.shape
+        if resized and (self.in_pass() or slot.info.kind == "table" or param.grad is not None):
+            raise RuntimeError(
+                f"{slot.name} is distributed, so its shape can change only between steps, after "
+                "optimizer.zero_grad()."
+            )
+        value = views.plain(value.detach())
         self.unsharded.discard(slot)
         self.unsharded.discard(CastOf(slot))
+        if resized:  # the next step or training forward takes it in again
+            parameter.fill(slot, value, None)
+            return
         with torch.no_grad():
             slot.store.write(slot, value)
+        if value.dtype is slot.dtype:
+            self.keep(value)
 
     def get_grad(self) -> Tensor | None:
         return None if self.state.closed else self.gradients.get(self.slot)
@@ -111,15 +149,15 @@ class HeldState:
     """
 
     def __init__(self, state: JobState, slot: Slot) -> None:
-        self._state, self._slot = state, slot
+        self._state, self.slot = state, slot
 
     def whole(self) -> dict[str, Any]:
         self._state.check_open()
-        return self._slot.store.read_state(self._slot)
+        return self.slot.store.read_state(self.slot)
 
     def _refuse(self, *args: Any) -> NoReturn:
         raise RuntimeError(
-            f"The optimizer state of {self._slot.name} is not on this trainer. Read it whole with "
+            f"The optimizer state of {self.slot.name} is not on this trainer. Read it whole with "
             "optimizer.state_dict() and change it with optimizer.load_state_dict(), or use "
             "job.save() and job.load()."
         )
@@ -128,7 +166,7 @@ class HeldState:
     get = items = keys = values = _refuse
 
     def __repr__(self) -> str:
-        return f"<state of {self._slot.name}: see optimizer.state_dict()>"
+        return f"<state of {self.slot.name}: see optimizer.state_dict()>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (self.whole(),)

@@ -12,10 +12,12 @@ from torch import Tensor, nn
 
 from nbdist import comm
 from nbdist.job import checks, completing
+from nbdist.job.adoption import Adopter
 from nbdist.job.backward import Backward
 from nbdist.job.buffers import Buffers
 from nbdist.job.forward import Forward
 from nbdist.job.handler import SlotHandler
+from nbdist.job.kept import KeptAliases
 from nbdist.job.log import Log
 from nbdist.job.model_axes import ModelAxes
 from nbdist.job.moves import Mover
@@ -61,18 +63,20 @@ class Job:
         self.model_axes = axes = ModelAxes(
             state, mesh_store, unsharded, self.backward.add_joined, lambda: self.apply(self.plan)
         )
-        self.forward = Forward(
-            state, mesh_store, unsharded, axes, example, self._prepare_forward, self.detach
-        )
+        self.kept = kept = KeptAliases(state, mesh_store, unsharded, self.gradients)
+        around = self._prepare_forward, lambda: self.adopter.after_forward()
+        self.forward = Forward(state, mesh_store, unsharded, axes, example, *around, self.detach)
         self.stepper = None
         if self.optimizers:
-            hooks = self._settle, self.forward.stepped
+            hooks = self._prepare_step, self.forward.stepped
             self.stepper = Stepper(
-                state, mesh_store, unsharded, self.agreement, self._reaches, *hooks
+                state, mesh_store, unsharded, self.agreement, kept, self._reaches, *hooks
             )
         handler_for = partial(SlotHandler, state, unsharded, self.gradients, axes.is_active)
-        self.mover = Mover(
-            state, self.agreement, first, self._store_for, handler_for, self._quiesce, self._rehook
+        callbacks = self._store_for, handler_for, self._quiesce, self._rehook
+        self.mover = Mover(state, self.agreement, kept, first, *callbacks)
+        self.adopter = Adopter(
+            state, self.mover, self.agreement, self.survey, self._apply, self._hook_members
         )
         self._metered = comm.meter.memory_source(self._memory)
         comm.meter.jobs.add(uid)
@@ -123,12 +127,10 @@ class Job:
         self.state.check_open()
         if self.state.phase or self.unsharded.pinned:
             raise PlanError("A plan can't change inside forward, backward or job.gathered().")
-        found = self.survey()
-        if list(map(id, found.params)) != [id(slot.param) for slot in self.state.slots]:
-            raise PlanError(
-                "The model's parameters have changed since nbdist.distribute(). Call that again."
-            )
         self.mover.quiesce()
+        self._apply(self.survey(), plan)
+
+    def _apply(self, found: Survey, plan: Plan | None) -> None:
         new = target(found, plan, comm.world().workers, None)
         digest = zlib.crc32(new.resolved.plan.to_json().encode())
         if len(set(coordinator.together(f"job.apply() of job {self.name!r}", digest))) > 1:
@@ -267,6 +269,7 @@ class Job:
                 {name: new.why(name) for name in new.placements},
                 self.state.uid,
             )
+            self.adopter.note()
 
         if new.resolved.run:
             self._store("served")
@@ -277,6 +280,7 @@ class Job:
         """Hand in what user code has changed, and drop copies that servers may have outrun."""
         if not self.unsharded.pinned:
             self.unsharded.release_all()
+        self.kept.optimizer_state.write_back()
         for store in self.state.stores:
             store.settle()
 
@@ -316,8 +320,11 @@ class Job:
     def _prepare_forward(self) -> None:
         self._metered.publish()
         self.backward.forget_failed()
+        trains = torch.is_grad_enabled() and not self.unsharded.pinned
+        self.model_axes.behind = self.adopter.before_forward(trains)
         self.buffers.apply()
         self.unsharded.write_back()
+        self.kept.optimizer_state.write_back()
         for store in self.state.stores:
             store.start_forward()
 
@@ -328,17 +335,28 @@ class Job:
         self.gradients.settle()
         if self.stepper:
             self.stepper.take_replaced_state()
+        self.kept.optimizer_state.write_back()
+
+    def _prepare_step(self) -> None:
+        self.adopter.before_step()
+        self._settle()
 
     def _quiesce(self) -> None:
         self.backward.forget_failed()
+        self.adopter.before_move()
         self._settle()
 
     def _rehook(self, new: Target) -> None:
         self.model_axes.arrange(new)
         self.forward.recompute(new.resolved.recompute)
-        self.gradients.forget()
         if self.stepper:
             self.stepper.mark_held_state()
+        if self.info is not None:
+            self.adopter.note()
+
+    def _hook_members(self) -> None:
+        self.buffers.find(self.model)
+        self.backward.install()
 
     def _store_for(self, slot: Slot, placement: Placement) -> Store:
         if isinstance(placement, Layout):
@@ -383,7 +401,7 @@ def _summary(old: JobInfo, new: Target) -> str:
     if plan.recompute != old.plan.recompute:
         return f"recompute {', '.join(plan.recompute)[-22:] or 'nothing'}"
     moved = [
-        name for name, placement in new.placements.items() if placement != old.placements[name]
+        name for name, placement in new.placements.items() if placement != old.placements.get(name)
     ]
     if not moved:
         return "new plan"

@@ -33,7 +33,9 @@ class ModelAxes:
     ) -> None:
         self._state, self._store, self._unsharded = state, mesh_store, unsharded
         self._add_grad, self._complete = add_grad, complete
-        self._slots = {alias: slot for slot in state.slots for alias in slot.info.aliases}
+        self._slots: dict[str, Slot] = {}
+        self.behind = False
+        """Whether the model has changed in a way that the job has not yet taken in."""
         self._target: Target | None = None
         self._leaves: dict[Slot, Tensor] = {}
         self.executor: spmd.Executor | None = None
@@ -46,6 +48,7 @@ class ModelAxes:
     def arrange(self, target: Target) -> None:
         self.stop()
         self._target = target
+        self._slots = {alias: slot for slot in self._state.slots for alias in slot.info.aliases}
 
     def stop(self) -> None:
         self._leaves.clear()
@@ -56,17 +59,24 @@ class ModelAxes:
     def start_forward(self) -> spmd.Executor | None:
         """Model axes need all trainers. One that is alone runs eagerly, on gathered weights."""
         state, mesh, unsharded = self._state, self._store.mesh, self._unsharded
-        if mesh.count(mesh.model) == 1 or unsharded.pinned:
+        if mesh.count(mesh.model) == 1 or unsharded.pinned or self.behind:
             return None
         unsharded.sweep()
         held = unsharded.transient()
         notes = (self._restart if autograd.in_backward() else self._start).request(
             what=f"starting a forward of job {state.name!r}",
-            note=zlib.crc32(repr([s.index for s in state.slots if s in held]).encode()),
+            note=(
+                zlib.crc32(repr([s.index for s in state.slots if s in held]).encode()),
+                state.mode,
+            ),
             begins=state.mode,
         )
         if notes is None:
             return None
+        if not autograd.in_backward():
+            self._store.writes.agree()
+        if len({mode for _, mode in notes}) > 1:
+            self._store.gatherer.free_all()  # no pass has begun, which would have aligned these
         if len(set(notes)) > 1:
             # A trainer in the program's collectives can't serve a gather, so all must need the
             # same ones. One that has read tensors alone would need fewer.

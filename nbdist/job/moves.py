@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from nbdist.job.kept import KeptAliases
 from nbdist.job.survey import Target
 from nbdist.plan import Placement
 from nbdist.sharding import parameter, precision
@@ -24,6 +25,7 @@ class Mover:
         self,
         state: JobState,
         agreement: Agreement,
+        kept: KeptAliases,
         target: Target,
         store_for: Callable[[Slot, Placement], Store],
         handler_for: Callable[[Slot], ParameterHandler],
@@ -31,6 +33,7 @@ class Mover:
         rehook: Callable[[Target], None],
     ) -> None:
         self._state, self._agreement, self.target = state, agreement, target
+        self._kept = kept
         self._store_for, self._handler_for = store_for, handler_for
         self._settle, self._rehook = settle, rehook
 
@@ -73,14 +76,19 @@ class Mover:
                 store.abandon()
             raise
 
+        fresh = source is not None or any(slot.placement is None for slot in stores)
+
         def switch() -> None:
-            self._switch(target, stores)
+            self._switch(target, stores, source is not None)
             then()
 
         self._agreement.commit(f"a change of plan for job {state.name!r}", torch.no_grad()(switch))
+        if fresh:
+            self._kept.refresh(everyone=True)
 
-    def _switch(self, target: Target, stores: dict[Slot, Store]) -> None:
+    def _switch(self, target: Target, stores: dict[Slot, Store], loading: bool) -> None:
         state = self._state
+        before = self._kept.before_move(stores, loading)
         for slot in state.slots:
             precision.stop_casting(slot.param)
             slot.follow(target.resolved.plan)
@@ -91,7 +99,7 @@ class Mover:
             slot.store, slot.placement = store, target.placements[slot.name]
             store.adopt(slot)
             if slot.intercepted:
-                parameter.free_storage(slot.param, self._handler_for(slot))
+                parameter.free_storage(slot, self._handler_for(slot))
         for store in state.stores:
             store.slots = [slot for slot in state.slots if slot.store is store]
         for slot in state.slots:
@@ -102,3 +110,4 @@ class Mover:
         for store in state.stores:
             store.arrange(target.resolved)
         self._rehook(target)
+        self._kept.after_move(before)

@@ -129,6 +129,7 @@ def _recover_job(job: Job, replaced: frozenset[str]) -> None:
             _lose(job, str(error).rstrip("."))
             return
     job.unsharded.release_all()
+    job.mesh_store.agree_on_writes(strict=False)
     if torn or spoiled:
         job.mesh_store.copy_replicas(leader)
         job.state.set_step(coordinator.everyone().share_object(job.step, "recovering")[leader])
@@ -138,6 +139,7 @@ def _recover_job(job: Job, replaced: frozenset[str]) -> None:
                 f"{job.name!r} may have missed part of step {job.step}.",
                 stacklevel=1,
             )
+    job.kept.refresh(everyone=True)
 
 
 def _lose(job: Job, cause: str) -> None:

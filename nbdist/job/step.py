@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from nbdist import comm
 from nbdist._torch.optimizers import StepInterposer
 from nbdist.job.handler import HeldState
+from nbdist.job.kept import KeptAliases
 from nbdist.job.step_count import StepCounter
 from nbdist.plan import Layout, PlanError, Served
 from nbdist.sharding import coordinator, parameter
@@ -39,12 +40,13 @@ class Stepper:
         mesh_store: MeshStore,
         unsharded: UnshardedCache,
         agreement: Agreement,
+        kept: KeptAliases,
         reaches: Mapping[Optimizer, str],
         settle: Callable[[], None],
         stepped: Callable[[], None],
     ) -> None:
         self._state, self._mesh_store, self._unsharded = state, mesh_store, unsharded
-        self._agreement, self._reaches = agreement, reaches
+        self._agreement, self._kept, self._reaches = agreement, kept, reaches
         self._settle, self._stepped = settle, stepped
         self._counter = StepCounter(state)
         self._warned = self._ended = False
@@ -113,6 +115,7 @@ class Stepper:
     def _commit(self, optimizer: Optimizer, local_step: Callable[[], None]) -> None:
         state = self._state
         self._settle()
+        self._kept.check()
         groups = state.groups(optimizer)
         slots = [slot for group in groups for slot in group.slots]
         if len(slots) != self._known.get(optimizer):
@@ -124,12 +127,14 @@ class Stepper:
         owned = self._gather_on_owners(optimizer, slots, what)
 
         def compare(fingerprints: list[int]) -> None:
+            self._mesh_store.writes.agree()
             if len(set(fingerprints)) > 1:
                 groups[:] = self._follow_trainer0(groups)
             groups[:] = _broadcast_device_options(groups)
 
         def change() -> None:
             self._unscattered = owned and (state.version, owned)
+            self._kept.outdate(slots)
             for store in state.stores if not skipped else ():
                 store.commit(state.step, groups)
             for store in state.stores if ends_step else ():
@@ -148,6 +153,7 @@ class Stepper:
         if owned is not None:
             owned.scatter(self._agreement, what)
         self._unscattered, self._ended = None, ends_step
+        self._kept.refresh()
 
     def _describe(self, optimizer: Optimizer) -> str:
         every = self._state.optimizers
@@ -160,12 +166,13 @@ class Stepper:
         shards, state = self._mesh_store.shards, self._state
         if self._reaches[optimizer] == "element" or shards.keys().isdisjoint(slots):
             return None
-        own = [slot.index for slot in slots if slot in shards and shards[slot].grad is not None]
+        own = [slot.index for slot in slots if slot in shards and slot.store.has_grad(slot)]
         if any(theirs != own for theirs in coordinator.together(what, own)):
             raise RuntimeError(
                 f"The trainers disagree about which tensors have a gradient at {what}. Call "
                 "zero_grad() alike on all of them."
             )
+        self._mesh_store.writes.agree()
         due = [state.slots[index] for index in own]
         others = [slot for slot in shards if slot.info.requires_grad and not slot.info.elementwise]
         owner = owners({slot.info for slot in (*due, *others)}, movers().size)
@@ -207,13 +214,15 @@ class Stepper:
     def _gather_state(self, optimizer: Any, saved: dict[str, Any]) -> None:
         entries = saved["state"]
         for key in [key for key, entry in entries.items() if isinstance(entry, HeldState)]:
-            entries[key] = entries[key].whole()
+            self._state.check_open()
+            entries[key] = self._kept.optimizer_state.read(entries[key].slot)
             if not entries[key]:
                 del entries[key]
 
     def _scatter_state(self, optimizer: Any) -> None:
         for group in self._state.groups(optimizer):
             for slot in (slot for slot in group.slots if slot.intercepted):
+                self._kept.optimizer_state.forget(slot)
                 slot.store.write_state(slot, dict(optimizer.state.pop(slot.param, {})))
                 optimizer.state[slot.param] = HeldState(self._state, slot)
         self.mark_held_state()
@@ -233,6 +242,7 @@ class Stepper:
         for slot, optimizer in self._held:
             entries = optimizer.state
             if type(entries.get(slot.param)) is not HeldState:
+                self._kept.optimizer_state.forget(slot)
                 slot.store.write_state(slot, dict(entries.get(slot.param, {})))
                 entries[slot.param] = HeldState(self._state, slot)
 

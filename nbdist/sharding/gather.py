@@ -47,9 +47,6 @@ class Gatherer:
         self._launched: dict[int, _AllGather] = {}
         self._layouts: dict[int, FlatLayout] = {}
         self._labels: dict[tuple[int, str], Label] = {}
-        self._written: dict[Slot, Tensor] = {}
-        self.stored: set[str] = set()
-        """The parameters whose shard has been written here, and maybe not yet on all trainers."""
         self.streams = CopyStreams()
         self.casts = FrozenCasts()
 
@@ -71,8 +68,6 @@ class Gatherer:
             self.free(bucket)
             self.window[bucket] = tensors = self._finish(bucket)
             self.owners.update((t.data_ptr(), (s, t)) for s, t in tensors.items() if t.numel())
-            for slot in self._written.keys() & tensors.keys():
-                self._replace(bucket, slot, self._written[slot])
         elif bucket in self.window:
             self.window[bucket] = self.window.pop(bucket)
 
@@ -98,50 +93,29 @@ class Gatherer:
         self.window.clear()
         self.owners.clear()
 
-    def clear(self) -> None:
-        """The shards are about to be changed or moved."""
-        self.flush_writes()
-        self.free_all()
-
-    def write(self, slot: Slot, whole: Tensor, in_pass: bool) -> None:
-        """Set a slot's value, as every trainer does. Gathered copies change, and stay in place.
-
-        Trainers reach a write in a pass at different points of its schedule. So the shards keep
-        the old value until `flush_writes`, and each trainer lays its own over what it gathers.
-        """
-        if (earlier := self._written.pop(slot, None)) is not None:
-            whole = overwritten(slot, earlier, whole)
-        if in_pass:
-            self._written[slot] = own_copy(whole)
-        else:
-            self.stored.add(slot.name)
-        if not in_pass or slot.name not in self.buckets.tiles:  # a program reads such a shard
-            self._write_shard(slot, whole)
+    def write(self, slot: Slot, whole: Tensor) -> None:
+        """Set a slot's value, as every trainer does. Gathered copies change, and stay in place."""
+        self.write_shard(slot, whole)
         for bucket, tensors in self.window.items():
             if slot in tensors:
                 self._replace(bucket, slot, whole)
 
-    def flush_writes(self) -> None:
-        for slot in list(self._written):
-            self._flush(slot)
-
-    def follow_writes(self, stored: Sequence[Sequence[str]]) -> None:
-        """Store the writes that any trainer has stored: it would gather old shards among new."""
-        if names := set().union(*stored) - self.stored:
-            self._unsharded.write_back(quick=True)
-            for slot in [slot for slot in self._written if slot.name in names]:
-                self._flush(slot)
-        self.stored -= self.stored.intersection(*stored)
-
-    def _flush(self, slot: Slot) -> None:
-        self._write_shard(slot, self._written.pop(slot))
-        self.stored.add(slot.name)
-
-    def _write_shard(self, slot: Slot, whole: Tensor) -> None:
+    def write_shard(self, slot: Slot, whole: Tensor) -> None:
+        """Through ``.data``, since a program may have saved the shard after this same write."""
         self.streams.join(whole.device)  # a prefetch may be reading it
         tile = slot.layout.ranges(whole.shape, self.buckets.mesh, self._rank)
-        value = self._shards[slot].value
+        value = self._shards[slot].value.data
         value.copy_(overwritten(slot, value, cut(whole, tile)))
+        self.casts.forget(slot)
+
+    def overlaid(self, bucket: int, slot: Slot, whole: Tensor) -> Tensor:
+        """A copy of as much of ``whole`` as ``bucket``, which is in the window, gathers."""
+        mesh = self.buckets.mesh
+        axes = () if self.buckets.is_whole(bucket) else mesh.model
+        tile = slot.layout.only(axes).ranges(whole.shape, mesh, self._rank)
+        with torch.inference_mode(False):
+            old = self.window[bucket][slot]
+            return own_copy(overwritten(slot, old, cut(whole, tile))).to(old.dtype)
 
     def _all_gather(self, bucket: int, slots: list[Slot], phase: str) -> _AllGather:
         if bucket not in self._layouts:
@@ -183,13 +157,7 @@ class Gatherer:
         return gather.tensors
 
     def _replace(self, bucket: int, slot: Slot, whole: Tensor) -> None:
-        """Put in the window a copy of as much of ``whole`` as ``bucket`` gathers."""
-        mesh = self.buckets.mesh
-        axes = () if self.buckets.is_whole(bucket) else mesh.model
-        tile = slot.layout.only(axes).ranges(whole.shape, mesh, self._rank)
-        with torch.inference_mode(False):
-            old = self.window[bucket][slot]
-            tensor = own_copy(overwritten(slot, old, cut(whole, tile))).to(old.dtype)
+        tensor = self.overlaid(bucket, slot, whole)
         self.owners.pop(self.window[bucket][slot].data_ptr(), None)
         self.window[bucket][slot] = tensor
         if tensor.numel():

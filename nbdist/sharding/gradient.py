@@ -2,18 +2,21 @@
 
 Norms, scaling and zeroing, which are all that clipping and `GradScaler` need, run where the
 gradient is stored. Anything else gets a gathered copy, and changes to that are written back.
+Until a backward has reduced it, a gradient is this trainer's own, as under DDP.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nbdist._torch import autograd
+from nbdist._torch import autograd, tensors
 from nbdist.sharding import parameter
 from nbdist.sharding.store import Slot, Store
 from nbdist.sharding.unsharded import UnshardedCache
@@ -24,6 +27,7 @@ class Gradient(Tensor):
 
     _slot: Slot
     _owner: Gradients
+    _nbdist_proxy = True
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -35,7 +39,18 @@ class Gradient(Tensor):
             result = shortcut(*args, **kwargs)
             if result is not NotImplemented:
                 return result
+        if args and isinstance(args[0], Gradient):
+            if parameter.converts_nothing(func, args, kwargs):
+                return args[0]
+            if parameter.rebinds(func):
+                return parameter.rebind(func, args, kwargs)
         return parameter.call_with(func, args, kwargs, Gradient, Gradient._whole)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if parameter.rebinds(func) and isinstance(args[0], Gradient):
+            return parameter.rebind(func, args, kwargs or {})
+        return parameter.dispatch_with(func, args, kwargs or {}, Gradient, lambda g, _: g._whole())
 
     def _live(self) -> Slot:
         if self._owner.proxies.get(self._slot) is not self:
@@ -70,51 +85,84 @@ class Gradient(Tensor):
 autograd.support_foreach(Gradient)
 
 
+@dataclass
+class _Hooked:
+    """A gradient while the user's post-accumulate hooks run."""
+
+    grad: Tensor | None
+    shown: bool = False
+    before: Tensor | None = None
+    """What the store had. Once it is ``shown``, that is part of ``grad``."""
+
+
 class Gradients:
     """The proxies of one job, and the norms that they share.
 
-    ``reduce_deferred`` reduces the gradients that `Job.no_sync` has left on this trainer.
+    ``is_deferred`` says whether `Job.no_sync` has left gradients on this trainer, and
+    ``reduce_deferred`` reduces them.
     """
 
-    def __init__(self, reduce_deferred: Callable[[], None]) -> None:
-        self._reduce_deferred = reduce_deferred
+    def __init__(
+        self, is_deferred: Callable[[], bool], reduce_deferred: Callable[[], None]
+    ) -> None:
+        self._is_deferred, self._reduce_deferred = is_deferred, reduce_deferred
         self.proxies: dict[Slot, Gradient] = {}
         self._copies = UnshardedCache()
         self._norms: dict[tuple[Store, float], dict[Slot, Tensor]] = {}
         self._blanks: dict[Slot, Tensor] = {}
+        self.hooked: dict[Slot, _Hooked] = {}
 
     def get(self, slot: Slot) -> Tensor | None:
+        if self.hooked and slot in self.hooked:
+            return self._show(slot).grad
         if not slot.store.has_grad(slot):
             return None
         if (proxy := self.proxies.get(slot)) is None:
             if slot not in self._blanks:
                 with torch.inference_mode(False):
-                    self._blanks[slot] = parameter.placeholder(slot.param, slot.info.shape)
-            proxy = self.proxies[slot] = self._blanks[slot].as_subclass(Gradient)
+                    like = slot.param.new_empty(0, dtype=slot.dtype)
+                    self._blanks[slot] = parameter.placeholder(like, slot.info.shape)
+                tensors.forbid_pointers(self._blanks[slot])
+            proxy = self.proxies[slot] = tensors.as_leaf(Gradient, self._blanks[slot])
             proxy._slot, proxy._owner = slot, self
         return proxy
 
     def assign(self, slot: Slot, grad: Tensor | None) -> None:
-        if grad is None:
-            self.proxies.pop(slot, None)
-        elif grad is self.proxies.get(slot):
+        if grad is not None and grad is self.proxies.get(slot):
             return
-        elif (grad.shape, grad.dtype) != (slot.param.shape, slot.param.dtype):
+        if grad is not None and (grad.shape, grad.dtype) != (slot.param.shape, slot.dtype):
             raise RuntimeError(
-                f"The gradient of {slot.name} must be {slot.param.dtype} of shape "
+                f"The gradient of {slot.name} must be {slot.dtype} of shape "
                 f"{list(slot.param.shape)}, not {grad.dtype} of shape {list(grad.shape)}."
             )
+        if self.hooked and slot in self.hooked:
+            self._show(slot).grad = grad
+        elif grad is None:
+            self.proxies.pop(slot, None)
+            self._copies.discard(slot)
+            self._write(slot, None)
         else:
             grad = grad.detach()
-        self._copies.discard(slot)
-        self._write(slot, grad)
+            self._write(slot, grad)
+            self._keep(slot, grad)
+
+    def is_own(self) -> bool:
+        """Whether gradients may have parts that are not yet averaged over the trainers."""
+        return self._is_deferred() or autograd.in_backward()
 
     def whole(self, slot: Slot) -> Tensor:
-        kept = self._copies.get(slot)
-        return self._copies.load(slot, self._read, self._write) if kept is None else kept
+        watch = slot.info.kind != "table"
+        kept = self._copies.get(slot, watch)
+        if kept is None:
+            return self._copies.load(slot, self._read, self._write, watch=watch)
+        return kept
 
     def norms(self, store: Store, slots: Sequence[Slot], order: float) -> Sequence[Tensor]:
         """One request fetches the norms of the whole store, since a loop may ask for each."""
+        if self.is_own() and slots[0].info.kind != "table":
+            wholes = map(self.whole, slots)
+            stored = (one.coalesce().values() if one.is_sparse else one for one in wholes)
+            return [torch.linalg.vector_norm(one, order) for one in stored]
         self._copies.write_back()
         if (store, order) not in self._norms:
             self._reduce_deferred()
@@ -126,13 +174,20 @@ class Gradients:
         return norms.to(like.dtype.to_real()).to(like.device, non_blocking=norms.is_cpu).unbind()
 
     def scale(self, store: Store, slots: Sequence[Slot], factor: Tensor | float) -> None:
-        for slot in slots:
-            self._copies.release(slot)
+        if self._copies:
+            if self.is_own() and all(self._copies.get(slot) is not None for slot in slots):
+                for slot in slots:  # each trainer may have found a factor of its own
+                    self.whole(slot).mul_(factor)
+                return
+            for slot in slots:
+                self._copies.release(slot)
+                self._copies.change(slot, lambda kept: kept.mul_(factor))
         self._norms.clear()
         store.scale_grads(slots, factor)
 
     def zero(self, slot: Slot) -> None:
-        self._copies.discard(slot)
+        self._copies.release(slot)
+        self._copies.change(slot, Tensor.zero_)
         self._norms.clear()
         slot.store.zero_grad(slot)
 
@@ -146,9 +201,77 @@ class Gradients:
         self._norms.clear()
         self.proxies.clear()
         self._blanks.clear()
+        self.hooked.clear()
+
+    # Backward
+
+    def begin_hooks(self, slot: Slot, grad: Tensor) -> None:
+        """Until `take`, ``.grad`` is an ordinary tensor: the gradient so far, plus ``grad``."""
+        self.hooked[slot] = _Hooked(grad)
+
+    def take(self, slot: Slot, grad: Tensor | None) -> Tensor | None:
+        """What the store is to add to its gradient: ``grad``, or what hooks have left."""
+        if self._copies:
+            self._copies.release(slot)
+        if not self.hooked or (hooked := self.hooked.pop(slot, None)) is None:
+            return grad
+        if hooked.grad is None:
+            return None if hooked.before is None else -hooked.before
+        if not hooked.shown:
+            return hooked.grad
+        grad = hooked.grad.detach()
+        grad = grad.clone() if hooked.before is None else grad - hooked.before
+        seen, hooked.grad = weakref.ref(hooked.grad), None
+        if (held := seen()) is not None:
+            self._keep(slot, held)
+        return grad
+
+    def kept(self) -> list[Slot]:
+        """The slots whose gradient user code has an alias of."""
+        return list(self._copies.kept())
+
+    def outdate(self) -> None:
+        self._copies.outdate(self.kept())
+
+    def refresh(self, slot: Slot, grad: Tensor) -> None:
+        self._copies.refresh(slot, grad.to_dense())
+
+    def moved(self, held: Mapping[Slot, Tensor]) -> None:
+        """After a move. ``held`` are the ``.grad`` tensors that were plain, and that code holds."""
+        self._norms.clear()
+        self._blanks.clear()
+        for slot, grad in held.items():
+            if slot.intercepted:
+                self._keep(slot, grad)
+        for slot, kept in self._copies.kept().items():
+            if not (slot.intercepted and slot.store.has_grad(slot)):
+                self._copies.discard(slot)
+                if not slot.intercepted and slot.param.grad is not None:
+                    slot.param.grad = kept.copy_(slot.param.grad.to_dense())
+        self.proxies = {
+            slot: proxy
+            for slot, proxy in self.proxies.items()
+            if slot.intercepted and slot.store.has_grad(slot)
+        }
+
+    def _show(self, slot: Slot) -> _Hooked:
+        hooked = self.hooked[slot]
+        if not hooked.shown and slot.store.has_grad(slot):
+            self._copies.release(slot)
+            hooked.before = slot.store.own_grad(slot)
+            hooked.grad = hooked.before + hooked.grad
+        hooked.shown = True
+        return hooked
+
+    def _keep(self, slot: Slot, grad: Tensor) -> None:
+        self._copies.discard(slot)
+        if slot.info.kind == "dense":
+            self._copies.keep(slot, grad, self._write)
 
     def _read(self, slot: Slot) -> Tensor:
         self._copies.sweep()
+        if self.is_own() and slot.info.kind != "table":
+            return slot.store.own_grad(slot)
         self._reduce_deferred()
         return slot.store.read_grad(slot)
 

@@ -33,9 +33,10 @@ from nbdist.sharding.reshard import (
 from nbdist.sharding.schedule import Action
 from nbdist.sharding.scheduler import Collectives
 from nbdist.sharding.state import JobState
-from nbdist.sharding.store import Content, ContentSpec, Move, Slot, Store
+from nbdist.sharding.store import Content, ContentSpec, Move, Slot, Store, unreadable_grad
 from nbdist.sharding.tiles import Tiles, tiles_of, whole_on
 from nbdist.sharding.unsharded import UnshardedCache
+from nbdist.sharding.writes import Kind, PendingWrites
 
 _event = lru_cache(maxsize=1 << 16)(Action)  # finding one is quicker than making it
 
@@ -57,6 +58,8 @@ class MeshStore(Store):
         self._gather_value = Service(state.uid, self._serve_value, Priority.VALUE)
         self._gather_state = Service(state.uid, self._serve_state, Priority.VALUE)
         self._gather_grad = Service(state.uid, self._serve_grad, Priority.RESULT)
+        self._gather_grad_now = Service(state.uid, self._serve_grad_now, Priority.VALUE)
+        self.writes = PendingWrites(lambda: state.slots, self._stored, self._store, self._keeps)
         self._norms = Service(state.uid, self._serve_norms, Priority.RESULT)
         self._rebuild()
 
@@ -133,6 +136,7 @@ class MeshStore(Store):
 
     def release(self, slot: Slot) -> None:
         self.shards.pop(slot, None)
+        self.writes.drop(slot)
 
     def adopt(self, slot: Slot) -> None:
         shard, plain = self._staged.pop(slot)
@@ -145,7 +149,14 @@ class MeshStore(Store):
 
     def quiesce(self) -> None:
         self._scheduler.leave_pass()
-        self.gatherer.clear()
+        self.agree_on_writes()
+        self.gatherer.free_all()
+
+    def agree_on_writes(self, strict: bool = True) -> None:
+        """*Together.* Put all writes in the shards. If ``strict``, raise for those that differ."""
+        if self.shards:
+            coordinator.together(f"a pause of job {self._state.name!r}")
+            self.writes.agree(strict)
 
     def arrange(self, resolved: Resolved) -> None:
         self.mesh = resolved.mesh
@@ -171,7 +182,9 @@ class MeshStore(Store):
         self.gatherer.casts.forget(slot)
 
     def read_once(self, slot: Slot) -> Tensor:
-        return self._gather_value.request(slot.index, self.rank, what=f"gathering {slot.name}")
+        stored = self._gather_value.request(slot.index, self.rank, what=f"gathering {slot.name}")
+        written = self.writes.values.get(slot)
+        return stored if written is None else stored.copy_(overwritten(slot, stored, written))
 
     def reread(self, slot: Slot, cast: bool = False) -> None:
         """The schedule lists every use, so that it does not depend on what code holds on to."""
@@ -196,8 +209,9 @@ class MeshStore(Store):
             stored.copy_(overwritten(slot, stored, value))
             self.forget_cast(slot)
             return
-        in_pass = self._state.phase is not None or self._scheduler.replaying
-        self.gatherer.write(slot, value.to_dense(), in_pass)
+        self.writes.hold("parameter", slot, value)
+        if self._state.phase is not None and slot.name not in self.buckets.tiles:
+            self.gatherer.write_shard(slot, value.to_dense())  # a program reads such a shard
 
     def read_state(self, slot: Slot) -> dict[str, Any]:
         return self._gather_state.request(slot.index, what=f"gathering {slot.name}'s state")
@@ -226,16 +240,36 @@ class MeshStore(Store):
     def has_grad(self, slot: Slot) -> bool:
         shard, reducer = self.shards.get(slot), self.reducer
         grad = slot.param.grad if shard is None else shard.grad
-        return grad is not None or slot in reducer.pending or slot in reducer.own
+        if grad is not None or slot in reducer.pending:
+            return True
+        return slot in reducer.own or slot in self.writes.grads
 
     def read_grad(self, slot: Slot) -> Tensor:
-        phase = self._state.phase or "other"
-        return self._gather_grad.request(slot.index, phase, what=f"gathering {slot.name}.grad")
+        return self._read_grad(slot, self._gather_grad)
+
+    def own_grad(self, slot: Slot) -> Tensor:
+        reducer = self.reducer
+        joined = slot in reducer.pending and self.mesh.count(self.mesh.model) > 1
+        if joined or reducer.has_sent(slot):
+            raise unreadable_grad(slot)
+        # Copied first: asking plays the rest of the schedule, which may send it.
+        unsent = [own[slot].clone() for own in (reducer.pending, reducer.own) if slot in own]
+        if unsent and self.shards[slot].grad is None and slot not in self.writes.grads:
+            return unsent[0]
+        with self._lock:
+            whole = self._read_grad(slot, self._gather_grad_now)
+        return whole.add_(unsent[0]) if unsent else whole
 
     def write_grad(self, slot: Slot, grad: Tensor | None) -> None:
+        if grad is not None and autograd.in_backward() and self.reducer.has_sent(slot):
+            raise unreadable_grad(slot)
         self.reducer.pending.pop(slot, None)
         self.reducer.own.pop(slot, None)
-        self.shards[slot].grad = None if grad is None else own_copy(self._mine(slot, grad))
+        if grad is None:
+            self.shards[slot].grad = None
+            self.writes.clear_grad(slot)
+        else:
+            self.writes.hold("gradient", slot, grad)
 
     def zero_grad(self, slot: Slot) -> None:
         self.write_grad(slot, None)
@@ -246,13 +280,27 @@ class MeshStore(Store):
 
     def scale_grads(self, slots: Sequence[Slot], factor: Tensor | float) -> None:
         pending, own = self.reducer.pending, self.reducer.own
-        held = (g for s in slots for g in (self.shards[s].grad, pending.get(s), own.get(s)))
+        reduced = slots
+        if written := self.writes.grads.keys() & slots if self.writes.grads else None:
+            reduced = [slot for slot in slots if slot not in written]
+            for slot in written:
+                self.writes.scale(slot, factor)
+        held = [self.shards[slot].grad for slot in reduced]
+        # Clipping's factor comes from norms that all share. Reading one on a GPU would wait for it.
+        if not isinstance(factor, Tensor) or (len(slots) == 1 and factor.is_cpu):
+            for slot, grad in zip(reduced, held, strict=True):
+                if grad is not None:
+                    self.writes.note_factor(slot, float(factor))
+        if pending or own:
+            held += [part.get(slot) for slot in slots for part in (pending, own)]
         if grads := [grad for grad in held if grad is not None]:
             autograd.foreach_mul_(grads, factor)
 
     def grad_norms(self, slots: Sequence[Slot], order: float) -> Tensor:
         what = f"taking the norm of the gradient of {slots[0].name}"
         norms = self._norms.request(order, what=what)
+        for slot, own in self.writes.grads.items():
+            norms[slot] = torch.linalg.vector_norm(own, order).to(norms[slot])
         return torch.stack([norms[slot] for slot in slots])
 
     # Steps
@@ -263,7 +311,8 @@ class MeshStore(Store):
         state, optimizer_of = optimizer.state, self._state.optimizer_of
         shards = {s: shard for s, shard in self.shards.items() if optimizer_of(s) is optimizer}
         shards.update(wholes)
-        self.gatherer.clear()
+        self.writes.flush()
+        self.gatherer.free_all()
         outside = {}
         try:
             for slot, shard in shards.items():
@@ -287,13 +336,9 @@ class MeshStore(Store):
                 if stand_in is not None:
                     state[param] = stand_in
 
-    def settle(self) -> None:
-        if not self._scheduler.replaying:
-            self.gatherer.flush_writes()
-
     def recover(self, replaced: frozenset[str]) -> None:
         self._join_streams()
-        self.gatherer.flush_writes()
+        self.writes.clear_grads()
         self._rebuild()
         for slot in self.slots:
             if self.is_plain(slot):
@@ -341,7 +386,9 @@ class MeshStore(Store):
         self.buckets = Buckets(self.mesh, params, devices, self._state.plan)
         self.gatherer = Gatherer(self.buckets, self.shards, self.rank, self._unsharded)
         self.reducer = Reducer(self.buckets, self.slots, self.shards, self.rank)
-        self._scheduler.attach(self._state.uid, Collectives(self.gatherer, self.reducer))
+        self._scheduler.attach(
+            self._state.uid, Collectives(self.gatherer, self.reducer, self.writes)
+        )
 
     def _whole_on(self, ranks: Sequence[int], slot: Slot) -> Tiles:
         return whole_on(ranks, slot.info.shape, self._trainers)
@@ -354,13 +401,36 @@ class MeshStore(Store):
 
     def _unshard(self, bucket: int, slot: Slot) -> Tensor:
         use = self._use(bucket)
-        if use is self._scheduler.last_use and bucket in self.gatherer.window:
-            return self.gatherer.window[bucket][slot]
-        with self._lock:
-            while not self._scheduler.use(use):
-                what = f"gathering {slot.name}"
-                self._gather.request(bucket, use.phase, what=what, begins=self._kind_of_pass())
-            return self.gatherer.window[bucket][slot]
+        if use is not self._scheduler.last_use or bucket not in self.gatherer.window:
+            with self._lock:
+                while not self._scheduler.use(use):
+                    what = f"gathering {slot.name}"
+                    self._gather.request(bucket, use.phase, what=what, begins=self._kind_of_pass())
+        if self.writes.values and (written := self.writes.values.get(slot)) is not None:
+            return self.gatherer.overlaid(bucket, slot, written)
+        return self.gatherer.window[bucket][slot]
+
+    def _read_grad(self, slot: Slot, service: Service) -> Tensor:
+        phase = self._state.phase or "other"
+        stored = service.request(slot.index, phase, what=f"gathering {slot.name}.grad")
+        written = self.writes.grads.get(slot)
+        return stored if written is None else stored.copy_(written)
+
+    def _stored(self, kind: Kind, slot: Slot, phase: str = "other") -> Tensor:
+        """*Together.* The whole of what the shards hold."""
+        shard = self.shards[slot]
+        local = shard.value if kind == "parameter" else shard.grad
+        local = torch.zeros_like(shard.value) if local is None else local
+        return Resharder.gathering(slot, shard, phase).copy(local, kind)
+
+    def _store(self, kind: Kind, slot: Slot, whole: Tensor) -> None:
+        if kind == "parameter":
+            self.gatherer.write(slot, whole)
+        else:
+            self.shards[slot].grad = own_copy(self._mine(slot, whole))
+
+    def _keeps(self) -> bool:
+        return any(key in self.shards and key.trained for key in self._unsharded.kept())
 
     def _on_ready(self, slot: Slot) -> None:
         """With no schedule to free whole gradients, ask to reduce them once they fill a bucket."""
@@ -402,10 +472,11 @@ class MeshStore(Store):
 
     @torch.no_grad()
     def _serve_grad(self, request: Request) -> Tensor:
-        slot = self._state.slots[request.args[0]]
-        shard = self.shards[slot]
-        local = torch.zeros_like(shard.value) if shard.grad is None else shard.grad
-        return Resharder.gathering(slot, shard, request.args[1]).copy(local, "gradient")
+        return self._stored("gradient", self._state.slots[request.args[0]], request.args[1])
+
+    def _serve_grad_now(self, request: Request) -> Tensor:
+        """Before the reduction that would change it."""
+        return self._serve_grad(request)
 
     @torch.no_grad()
     def _serve_norms(self, request: Request) -> dict[Slot, Tensor]:

@@ -37,7 +37,7 @@ class OwnedTensors:
 
     def __init__(self, store: MeshStore, slots: Sequence[Slot], owner: dict[str, int]) -> None:
         self._store, self._owner = store, owner
-        store.gatherer.clear()
+        store.gatherer.free_all()
         with torch.no_grad():
             self.wholes = {slot: self._gather(slot) for slot in slots}
         """What the optimizer is to see. It skips the tensors of other owners: they have no grad."""

@@ -3,6 +3,10 @@
 Such a parameter's class is swapped for one that intercepts every torch function, and its data for
 a placeholder. A function that needs the value gets the whole, and gradients flow back to the
 parameter as usual.
+
+There are three layers. ``__torch_function__`` is the quick one, for Python code. What passes by it,
+such as TorchScript, `torch.func` and ``torch.tensor(p)``, meets ``__torch_dispatch__``. Code that
+asks for the placeholder's address gets an error.
 """
 
 from __future__ import annotations
@@ -17,7 +21,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from nbdist._torch import autograd, listening
+from nbdist._torch import autograd, listening, tensors, tracing
+from nbdist.sharding import views
 from nbdist.sharding.store import Slot
 
 _METADATA = frozenset(
@@ -28,19 +33,30 @@ _METADATA = frozenset(
     requires_grad requires_grad_ grad_fn grad_dtype names has_names retains_grad output_nr
     register_hook register_post_accumulate_grad_hook _backward_hooks _post_accumulate_grad_hooks
     _version _base _is_view _has_compatible_shallow_copy_type __len__ __hash__ __dir__
-    new_empty new_zeros new_ones new_full new_tensor backward
+    new_empty new_zeros new_ones new_full new_tensor backward detach_ new_empty_strided
     """.split()  # noqa: SIM905
 )
 _LIKE = frozenset(f"{fill}_like" for fill in ("empty", "zeros", "ones", "full", "rand", "randn"))
+_REBINDING = frozenset(
+    """
+    set_ resize_ resize_as_ as_strided_ t_ transpose_ swapdims_ swapaxes_ squeeze_ unsqueeze_
+    """.split()  # noqa: SIM905
+)
+_CONVERTING = frozenset("to cpu cuda float double half bfloat16".split())  # noqa: SIM905
+_TYPED = _LIKE | {"dtype", "element_size", "itemsize", "nbytes"}
+_TYPED |= {name for name in _METADATA if name.startswith("new_")}
 _GRAD: Any = Tensor.grad
 _SEQUENCES = list, tuple
 _DIFFERENTIATING = frozenset([torch.autograd.grad, torch.autograd.backward, Tensor.backward])
 
 
-class ParameterHandler(Protocol):
+class ParameterHandler(views.ViewOwner, Protocol):
     """What an intercepted parameter asks of its job."""
 
     def whole(self) -> Tensor: ...
+    def data(self) -> Tensor: ...
+    def in_pass(self) -> bool: ...
+    def cast_dtype(self) -> torch.dtype | None: ...
     def assign(self, value: Tensor) -> None: ...
     def get_grad(self) -> Tensor | None: ...
     def set_grad(self, grad: Tensor | None) -> None: ...
@@ -49,9 +65,16 @@ class ParameterHandler(Protocol):
 
 
 def placeholder(like: Tensor, shape: Sequence[int]) -> Tensor:
-    """One element that poses as a whole tensor. It is NaN, so a read past interception shows."""
+    """One NaN that poses as a whole tensor."""
     value = math.nan if like.is_floating_point() else 0
     return torch.full((), value, dtype=like.dtype, device=like.device).expand(tuple(shape))
+
+
+def guarded(cls: type, like: Tensor, shape: Sequence[int], requires_grad: bool = False) -> Any:
+    """A placeholder whose ops go to ``cls.__torch_dispatch__``, and whose address can't be had."""
+    blank = placeholder(like, shape)
+    tensors.forbid_pointers(blank)
+    return tensors.as_leaf(cls, blank, requires_grad)
 
 
 class _Attach(torch.autograd.Function):
@@ -89,8 +112,32 @@ def is_metadata(func: Any) -> bool:
     return name_of(func) in _METADATA or name_of(func) in _LIKE or func is torch.autograd.grad
 
 
-def call_with(func: Any, args: Any, kwargs: Any, kind: type, whole: Callable[[Any], Tensor]) -> Any:
-    """Call ``func`` with ``whole(x)`` for each ``x`` of ``kind``. In-place functions return x."""
+@lru_cache(maxsize=4096)
+def _depends_on_dtype(func: Any) -> bool:
+    return name_of(func) in _TYPED
+
+
+def call_for_metadata(func: Any, args: Any, kwargs: Any) -> Any:
+    """Answer without the value. Where a read would give a cast, the dtype is that of the cast."""
+    handler = args and _depends_on_dtype(func) and getattr(args[0], "_nbdist_handler", None)
+    with autograd.unintercepted():
+        if handler and (dtype := handler.cast_dtype()):
+            args = args[0].new_empty((), dtype=dtype).expand(args[0].shape), *args[1:]
+        return func(*args, **kwargs)
+
+
+def call_with(
+    func: Any,
+    args: Any,
+    kwargs: Any,
+    kind: type,
+    whole: Callable[[Any], Tensor],
+    then: Callable[[Any, Any, Tensor], None] | None = None,
+) -> Any:
+    """Call ``func`` with ``whole(x)`` for each ``x`` of ``kind``. In-place functions return x.
+
+    Otherwise ``then`` gets the result, each x and its whole.
+    """
     swapped: dict[int, tuple[Any, Tensor]] = {}
     args = _swap(args, kind, whole, swapped)
     if kwargs:
@@ -101,7 +148,48 @@ def call_with(func: Any, args: Any, kwargs: Any, kind: type, whole: Callable[[An
     for given, used in swapped.values():
         if used is result:
             return given
+        if then is not None:
+            then(result, given, used)
     return result
+
+
+def dispatch_with(op: Any, args: Any, kwargs: Any, kind: type, whole: Callable[..., Tensor]) -> Any:
+    """`call_with` for an op below autograd, where version counters no longer count.
+
+    ``whole(x, watch)`` is told whether the op changes or aliases its arguments.
+    """
+    name = tensors.op_name(op)
+    if name in _METADATA or name in _LIKE:
+        with autograd.unintercepted(), tensors.undispatched():
+            return op(*args, **kwargs)
+    watch = tensors.may_change_or_alias(op)
+    return call_with(op, args, kwargs, kind, lambda given: whole(given, watch))
+
+
+@lru_cache(maxsize=4096)
+def rebinds(func: Any) -> bool:
+    """Whether a function gives its first argument other memory, or another shape."""
+    return name_of(func).partition(".")[0] in _REBINDING
+
+
+@lru_cache(maxsize=4096)
+def _is_special(func: Any) -> bool:
+    named = name_of(func) in {*_CONVERTING, "view_as", "expand_as"}
+    return named or rebinds(func) or func in views.ESCAPES or _is_collective(func)
+
+
+def _is_collective(func: Any) -> bool:
+    return getattr(func, "__module__", None) == "torch.distributed.distributed_c10d"
+
+
+def converts_nothing(func: Any, args: Any, kwargs: Any) -> bool:
+    """Whether this is a call such as ``x.to(x.device)``, which returns x."""
+    if name_of(func) not in _CONVERTING or "memory_format" in kwargs:
+        return False
+    if any(isinstance(other, Tensor) for other in (*args[1:], *kwargs.values())):
+        return False
+    probe = args[0].new_empty(0)
+    return func(probe, *args[1:], **kwargs) is probe
 
 
 def _swap(
@@ -129,6 +217,9 @@ class Intercepted:
 
     _nbdist_handler: ParameterHandler
     _nbdist_class: type
+    _nbdist_plain: Tensor
+    """Holds the parameter's original TensorImpl, for which dispatch is not intercepted."""
+    _nbdist_proxy = True
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -138,18 +229,28 @@ class Intercepted:
                 for leaf in autograd.leaves((args, kwargs)):
                     if isinstance(leaf, Intercepted):
                         leaf._nbdist_handler.check_in_graph()
+            return call_for_metadata(func, args, kwargs)
+        if tracing.transforms_active():  # a gather can't run inside torch.func's wrappers
             with autograd.unintercepted():
                 return func(*args, **kwargs)
+        if _is_special(func) and (result := _special(func, args, kwargs)) is not NotImplemented:
+            return result
         for arg in args:
             if isinstance(arg, Intercepted):
                 result = arg._nbdist_handler.intercept(func, args, kwargs)
                 if result is not NotImplemented:
                     return result
-        return call_with(func, args, kwargs, Intercepted, whole)
+        return call_with(func, args, kwargs, Intercepted, whole, mark_views)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if rebinds(func) and isinstance(args[0], Intercepted):
+            return rebind(func, args, kwargs or {})
+        return dispatch_with(func, args, kwargs or {}, Intercepted, _unattached)
 
     @property
     def data(self) -> Tensor:
-        return listening.reaching(self, self._nbdist_handler.whole)  # type: ignore[arg-type]
+        return listening.reaching(self, self._nbdist_handler.data)  # type: ignore[arg-type]
 
     @data.setter
     def data(self, value: Tensor) -> None:
@@ -187,11 +288,56 @@ def whole(param: Any) -> Tensor:
         return _attach(param, value, id(param)) if param.requires_grad else value
 
 
+def _unattached(param: Any, watch: bool) -> Tensor:
+    value = param._nbdist_handler.whole()
+    if watch:
+        param._nbdist_handler.watch()
+    return value
+
+
+def mark_views(result: Any, param: Any, used: Tensor) -> None:
+    """``result`` was computed from ``used``, the value of ``param``, and may be views of that."""
+    first = result[0] if type(result) in _SEQUENCES and result else result
+    if views.is_view_of(first, used) and param._nbdist_handler.in_pass():
+        views.mark(result, used, param._nbdist_handler)
+
+
+def _special(func: Any, args: Any, kwargs: Any) -> Any:
+    """The functions that a call on a gathered copy would get wrong, or gather for in vain."""
+    if _is_collective(func):
+        with autograd.unintercepted():
+            return func(*args, **kwargs)
+    if not (args and isinstance(param := args[0], Intercepted)):
+        return NotImplemented
+    if rebinds(func):
+        return rebind(func, args, kwargs)
+    if func in views.ESCAPES:
+        with torch.set_grad_enabled(param.requires_grad):  # type: ignore[attr-defined]
+            value = whole(param)
+        param._nbdist_handler.watch()
+        return func(value, *args[1:], **kwargs)
+    if name_of(func) in ("view_as", "expand_as") and len(args) == 2 and args[1] is param:
+        with autograd.unintercepted():  # the way to find a leaf's AccumulateGrad node
+            return func(*args)
+    if not param._nbdist_handler.in_pass() and converts_nothing(func, args, kwargs):
+        return param
+    return NotImplemented
+
+
+def rebind(func: Any, args: Any, kwargs: Any) -> Any:
+    """Call a function that `rebinds` as an assignment to ``.data``."""
+    with torch.no_grad():
+        value = args[0].data.detach()
+        func(value, *args[1:], **kwargs)
+        args[0].data = value
+    return args[0]
+
+
 def _plain_copy(param: Any) -> Tensor:
     plain = nn.Parameter(param.data.clone(), param.requires_grad)
     plain.__class__ = param._nbdist_class
-    attributes = {key: value for key, value in vars(param).items() if key != "_nbdist_handler"}
-    vars(plain).update(copy.deepcopy(attributes))
+    own = "_nbdist_handler", "_nbdist_plain"
+    vars(plain).update(copy.deepcopy({k: v for k, v in vars(param).items() if k not in own}))
     return plain
 
 
@@ -200,25 +346,41 @@ def _intercepted(cls: type) -> type:
     return type(cls.__name__, (Intercepted, cls), {"_nbdist_class": cls})
 
 
-def free_storage(param: Any, handler: ParameterHandler) -> None:
+def free_storage(slot: Slot, handler: ParameterHandler) -> None:
     """Free the parameter's own data, and intercept it."""
+    param: Any = slot.param
     if not isinstance(param, Intercepted):
         param.grad = None
         param.data = placeholder(param, param.shape)
         torch.autograd.graph.increment_version(param)  # a live graph may have saved it
-        cls: Any = type(param)
-        param.__class__ = _intercepted(cls)
+        tensors.forbid_pointers(param)
+        cls = type(param)
+        other = guarded(_intercepted(cls), param, param.shape, param.requires_grad)
+        param.__class__, other.__class__ = type(other), cls
+        vars(param)["_nbdist_plain"] = other
+        _switch(slot, other)
     param._nbdist_handler = handler
+
+
+def _switch(slot: Slot, other: Tensor) -> None:
+    """Swap the parameter's TensorImpl for good. A script module refers to that, not the object."""
+    torch.clear_autocast_cache()  # it holds weak references, which forbid a swap
+    tensors.swap(slot.param, other)
+    tensors.reattach_hooks(slot.param)
+    if isinstance(slot.module, torch.jit.ScriptModule):
+        setattr(slot.module, slot.name.rpartition(".")[2], slot.param)
 
 
 def intercept_again(slot: Slot) -> None:
     """An exception may have struck while a step was putting the placeholder back."""
     param: Any = slot.param
-    if isinstance(param, Intercepted):
-        param.__class__ = param._nbdist_class
-    param.grad = None
-    param.data = placeholder(param, slot.info.shape)
-    free_storage(param, param._nbdist_handler)
+    if not isinstance(param, Intercepted):
+        param.__class__ = _intercepted(type(param))
+    if not tensors.is_dispatched(param):
+        tensors.swap(param, param._nbdist_plain)
+    plain = param._nbdist_plain
+    plain.grad = None
+    plain.data = placeholder(plain, slot.info.shape)
 
 
 def fill(slot: Slot, value: Tensor, grad: Tensor | None) -> None:
@@ -226,8 +388,10 @@ def fill(slot: Slot, value: Tensor, grad: Tensor | None) -> None:
     param: Any = slot.param
     vars(param).pop("_nbdist_handler", None)
     if isinstance(param, Intercepted):
+        other = vars(param).pop("_nbdist_plain").requires_grad_(slot.param.requires_grad)
+        other.data = value
         param.__class__ = param._nbdist_class
-        slot.param.data = value
+        _switch(slot, other)
     elif value.data_ptr() != param.data_ptr():
         param.data.copy_(value)
     if slot.info.kind != "table":
@@ -244,12 +408,18 @@ def take_grad(param: Tensor) -> Tensor | None:
 
 @contextmanager
 def suspended(params: Iterable[Any]) -> Iterator[None]:
-    """Inside, these intercepted parameters are of their own class again."""
-    classes = [(param, type(param)) for param in params]
+    """Inside, these intercepted parameters are ordinary ones, with a placeholder for data."""
+    done = []
     try:
-        for param, cls in classes:
-            param.__class__ = cls._nbdist_class
+        with autograd.unintercepted():
+            for param in params:
+                cls, plain = type(param), param._nbdist_plain
+                plain.requires_grad = param.requires_grad
+                tensors.swap(param, plain)
+                done.append((param, cls, plain))
+                param.__class__ = cls._nbdist_class
         yield
     finally:
-        for param, cls in classes:
+        for param, cls, plain in done:
+            tensors.swap(param, plain)
             param.__class__ = cls

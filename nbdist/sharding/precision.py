@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from nbdist._torch import autograd, listening, tracing
 from nbdist.sharding import parameter
+from nbdist.sharding.parameter import mark_views
 from nbdist.sharding.store import Slot
 from nbdist.sharding.unsharded import UnshardedCache
 
@@ -102,6 +103,7 @@ class CastOnUse:
 
     _nbdist_handler: Any
     _nbdist_class: type
+    _nbdist_proxy = True
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -113,12 +115,12 @@ class CastOnUse:
             own = [one for one in autograd.leaves((args, kwargs)) if isinstance(one, CastOnUse)]
             if not any(param._nbdist_handler.cast_dtype() for param in own):
                 return _call_as_stored(own, func, args, kwargs)
-        return parameter.call_with(func, args, kwargs, CastOnUse, parameter.whole)
+        return parameter.call_with(func, args, kwargs, CastOnUse, parameter.whole, mark_views)
 
     @property
     def data(self) -> Tensor:
         if self._nbdist_handler.cast_dtype():
-            return listening.reaching(self, self._nbdist_handler.whole)  # type: ignore[arg-type]
+            return listening.reaching(self, self._nbdist_handler.data)  # type: ignore[arg-type]
         return _call_as_stored([self], _DATA.__get__, (self,), {})
 
     @data.setter

@@ -5,6 +5,7 @@ partitioned program gives a tile that is *joined*: summed over the model group a
 gradients are averaged over the model axes; then all are averaged over the data axes.
 """
 
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
@@ -109,9 +110,15 @@ class Reducer:
         if slot in self._shards:
             _accumulate(self.pending, slot, grad)
         else:
-            param = slot.param
-            param.grad = grad if param.grad is None else grad.add_(param.grad)
+            old = slot.param.grad
+            slot.param.grad = (
+                grad if old is None else grad.add_(old) if old.is_sparse else old.add_(grad)
+            )
         return self._arrive(slot, sync)
+
+    def has_sent(self, slot: Slot) -> bool:
+        """Whether part of the slot's gradient is in a reduction that has not been handed over."""
+        return any(one.consumed and slot.name in one.bucket.names for one in self._reductions)
 
     def is_ready(self, names: tuple[str, ...]) -> bool:
         return len(self.ready) >= len(names) and self._bucket(names).names <= self.ready.keys()
@@ -270,8 +277,7 @@ class Reducer:
         if bucket.slots[0] in self._shards:
             self._add_to_shards(grads)
         else:
-            for slot, grad in grads.items():
-                _set_grad(slot, grad)
+            _set_grads(grads)
 
     def _add_to_shards(self, grads: Mapping[Slot, Tensor]) -> None:
         sums, terms = [], []
@@ -302,7 +308,7 @@ class Reducer:
                     tile = slot.layout.only(mesh.model).ranges(whole.shape, mesh, self._rank)
                     _accumulate(self.pending, slot, own_copy(cut(whole, tile)))
                 else:
-                    _set_grad(slot, whole)
+                    _set_grads({slot: whole})
 
 
 def _accumulate(grads: dict[Slot, Tensor], slot: Slot, grad: Tensor) -> None:
@@ -331,7 +337,25 @@ def _label(slots: Sequence[Slot], counts: Sequence[int]) -> Label:
     return Label("gradient", "backward", sizes)
 
 
-def _set_grad(slot: Slot, grad: Tensor) -> None:
-    """Fused optimizers need a gradient with its parameter's strides."""
-    param = slot.param
-    param.grad = grad if param.is_contiguous() else torch.empty_like(param).copy_(grad)
+def _set_grads(grads: Mapping[Slot, Tensor]) -> None:
+    """DDP copies into ``.grad``. Replacing that saves the copy, if no code could tell.
+
+    Fused optimizers need a gradient with its parameter's strides.
+    """
+    targets, sources = [], []
+    for slot, grad in grads.items():
+        param = slot.param
+        old = param.grad
+        if old is None or old.is_sparse:
+            param.grad = grad if param.is_contiguous() else torch.empty_like(param).copy_(grad)
+            continue
+        if old.is_contiguous() and not autograd.is_aliased(old):
+            held = weakref.ref(old)
+            param.grad = old = grad
+            if (old := held()) is None:
+                continue
+            param.grad = old
+        targets.append(old)
+        sources.append(grad)
+    if targets:
+        autograd.foreach_copy_(targets, sources)

@@ -13,6 +13,7 @@ from nbdist.sharding.precision import CastOf
 from nbdist.sharding.state import JobState
 from nbdist.sharding.store import Slot
 from nbdist.sharding.unsharded import UnshardedCache
+from nbdist.sharding.views import ParameterView, plain
 
 Gathered = tuple[Slot, Tensor]
 
@@ -35,6 +36,8 @@ def regathering(
     def pack(tensor: Tensor) -> tuple[Any, ...]:
         """This runs for every activation too, so it rules those out first."""
         slot = None
+        if type(tensor) is ParameterView:
+            tensor = plain(tensor)
         if type(tensor) is not Tensor:
             if hasattr(tensor, "_nbdist_handler"):
                 return (tensor.detach,)  # a custom Function saves the parameter itself

@@ -10,7 +10,7 @@ Nobody waits for those all-reduces before the next exchange, so trainers catch u
 """
 
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from nbdist.sharding import schedule
 from nbdist.sharding.gather import Gatherer
@@ -21,11 +21,19 @@ _MOST_EVENTS = 1 << 16
 _MOST_HISTORIES = 1024
 
 
+class Writes(Protocol):
+    """See `PendingWrites`."""
+
+    def report(self) -> Any: ...
+    def confirm(self, reports: Sequence[Any]) -> None: ...
+
+
 class Collectives(NamedTuple):
     """What carries out the actions of one job."""
 
     gatherer: Gatherer
     reducer: Reducer
+    writes: Writes
 
 
 class Progress(NamedTuple):
@@ -38,8 +46,8 @@ class Progress(NamedTuple):
     windows: dict[str, tuple[int, ...]]
     ready: dict[str, list[str]]
     """For each job that is in backward, the gradients that are computed and not yet sent."""
-    stored: dict[str, list[str]]
-    """For each job, the parameters whose shards have been written."""
+    writes: dict[str, Any]
+    """For each job, what has been written here and is not yet in the shards."""
 
 
 class _Replay:
@@ -186,7 +194,7 @@ class Scheduler:
             self._standing.position,
             {uid: tuple(job.gatherer.window) for uid, job in jobs if job.gatherer.window},
             {uid: list(job.reducer.ready) for uid, job in jobs if job.reducer.in_backward},
-            {uid: list(job.gatherer.stored) for uid, job in jobs if job.gatherer.stored},
+            {uid: report for uid, job in jobs if (report := job.writes.report())},
         )
 
     def catch_up(self, reports: Sequence[Progress], backward_ended: bool) -> None:
@@ -199,12 +207,11 @@ class Scheduler:
         for uid, job in self._jobs.items():
             if not any(uid in report.ready for report in reports):
                 job.reducer.discard()
-            if any(uid in report.stored for report in reports):
-                job.gatherer.follow_writes([report.stored.get(uid, ()) for report in reports])
+            job.writes.confirm([report.writes.get(uid) for report in reports])
 
     def reduce_ready(self, reports: Sequence[Progress]) -> None:
         """Without a schedule, reduce the gradients that every trainer has computed by now."""
-        for uid, (gatherer, reducer) in sorted(self._jobs.items()):
+        for uid, (gatherer, reducer, _) in sorted(self._jobs.items()):
             first, *others = (report.ready.get(uid, []) for report in reports)
             everywhere = set(first).intersection(*others)
             for names in gatherer.buckets.reductions(n for n in first if n in everywhere):

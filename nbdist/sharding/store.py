@@ -53,6 +53,11 @@ class Slot:
         return layout
 
     @property
+    def trained(self) -> bool:
+        """Whether a step may change the parameter."""
+        return self.param.requires_grad or self.param.grad is not None
+
+    @property
     def intercepted(self) -> bool:
         """Whether the parameter's value, gradient and optimizer state are held elsewhere."""
         return not self.store.is_plain(self)
@@ -118,6 +123,14 @@ def specs_of(slots: Sequence[Slot], source: Callable[[Slot], Source]) -> dict[Sl
         by_source.setdefault(source(slot), []).append(slot)
     described = (zip(own, one.specs(own), strict=True) for one, own in by_source.items())
     return {slot: spec for pairs in described for slot, spec in pairs}
+
+
+def unreadable_grad(slot: Slot) -> RuntimeError:
+    return RuntimeError(
+        f"{slot.name}.grad can't be read here: this trainer's part is already mixed with others', "
+        "and the mean is not complete. Read it after a backward() outside no_sync(), or in a hook "
+        "from the parameter's register_post_accumulate_grad_hook()."
+    )
 
 
 @dataclass(frozen=True)
@@ -252,6 +265,13 @@ class Store(Source):
     @abstractmethod
     def read_grad(self, slot: Slot) -> Tensor:
         """A copy of the whole gradient: the mean over the trainers in lockstep."""
+
+    def own_grad(self, slot: Slot) -> Tensor:
+        """As `read_grad`, plus what `add_grad` has taken and not yet averaged.
+
+        It is asked in backward and after `no_sync`, and never for a table.
+        """
+        raise unreadable_grad(slot)
 
     @abstractmethod
     def write_grad(self, slot: Slot, grad: Tensor | None) -> None:

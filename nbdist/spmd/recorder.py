@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction, set_checkpoint_early_stop
 
 from nbdist._torch import listening, tracing
+from nbdist.sharding.views import ESCAPES, ParameterView
 from nbdist.spmd.graph import Frozen, Graph, Unrecordable, describe, freeze
 from nbdist.spmd.recorded_model import RecordedModel
 from nbdist.spmd.rules.layers import tracked_batch_norm
@@ -37,6 +38,7 @@ _METADATA = frozenset(
 )
 _REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
 DATA = Tensor.data.__get__  # type: ignore[attr-defined]
+_UNVERSIONED = frozenset([DATA, Tensor.data.__set__, *ESCAPES])  # type: ignore[attr-defined]
 _AUGMENTED = {f"__i{name}__": name for name in ("add", "sub", "mul", "div", "pow")}
 _AUGMENTED |= {"__itruediv__": "div", "__iand__": "__and__", "__ior__": "__or__"}
 _CHANGING = {"__setitem__", "__set__", "__ixor__", "__imod__", "__ifloordiv__", *_AUGMENTED}
@@ -44,6 +46,7 @@ _BY_IDENTITY = {"__get__", "register_hook", "grad", "backward", "data_ptr", "unt
 _BY_IDENTITY |= {"register_post_accumulate_grad_hook", "retain_grad", "__deepcopy__"}
 _READS = {"__bool__", "item", "tolist", "numpy", "__int__", "__float__", "__index__", "repr"}
 _READS |= {"__repr__", "__format__", "__array__"}
+_ORDINARY = Tensor, nn.Parameter, ParameterView
 _NO_RULE = "it is a custom Function with no rule"
 
 
@@ -109,8 +112,8 @@ class Recorder(TorchFunctionMode):
             if type(tensor) is DeferredTensor or id(tensor) in self._names:
                 break
         else:
-            if func == DATA:
-                self.tape.forget(args[0])
+            if func in _UNVERSIONED:
+                self.unversioned(args[0])
             return func(*args, **kwargs)
         try:
             if not kwargs and func not in REWRITES and (entry := RULES.get(func)) is not None:
@@ -119,6 +122,12 @@ class Recorder(TorchFunctionMode):
         except Unrecordable as error:
             reason = str(error)
         return self.fall_back(func, name_of(func), reason, args, kwargs)
+
+    def unversioned(self, tensor: Tensor) -> None:
+        """From now on ``tensor`` may change without a new version."""
+        with tracing.unintercepted():
+            if tensor.layout is torch.strided and type(tensor) is not DeferredTensor:
+                self.tape.distrust(tensor)
 
     def plain_module(self, module: nn.Module, call: Any, args: Any, kwargs: Any) -> Any:
         return call(*args, **kwargs)
@@ -180,7 +189,7 @@ class Recorder(TorchFunctionMode):
     def _read(self, tensor: Tensor) -> int:
         name = self._names.get(id(tensor))
         if name is None:
-            if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout is not torch.strided:
+            if type(tensor) not in _ORDINARY or tensor.layout is not torch.strided:
                 raise Unrecordable("it takes a tensor that is not an ordinary dense one")
             if tensor.is_nested or (tensor.device != self._device and tensor.ndim):
                 raise Unrecordable("it takes a tensor that is nested, or on another device")

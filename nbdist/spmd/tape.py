@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from nbdist._torch import tracing
+from nbdist._torch.tensors import storage_users
 from nbdist.spmd.graph import Graph, GraphNode, GraphSource, Meta, Op
 
 Run = Callable[[Graph, Mapping[int, Tensor]], Sequence[Tensor]]
@@ -38,6 +39,7 @@ class Tape:
 
     def __init__(self, device: torch.device, casts: Mapping[str | None, torch.dtype]) -> None:
         self.device, self._casts = device, casts
+        self._distrusted: set[int] = set()
         self.clear()
 
     def clear(self) -> None:
@@ -66,6 +68,8 @@ class Tape:
         """The value of a parameter, or of a plain tensor as it is now."""
         value = self._read.get(id(tensor))
         version = 0 if name is not None else tracing.version(tensor)
+        if self._distrusted and name is None and storage_users(tensor)[0] in self._distrusted:
+            value = None
         if value is not None and self._versions[value] == version >= 0:
             return value
         value = self._read[id(tensor)] = len(self.metas)
@@ -84,9 +88,10 @@ class Tape:
         self._pending.append(_nobody)
         return value
 
-    def forget(self, tensor: Tensor) -> None:
-        """``tensor`` may change without a new version, so read it afresh next time."""
+    def distrust(self, tensor: Tensor) -> None:
+        """Its memory may change without a new version, so read that afresh at each use."""
         self._read.pop(id(tensor), None)
+        self._distrusted.add(storage_users(tensor)[0])
 
     def record(self, op: Op, operands: Sequence[int]) -> list[DeferredTensor]:
         value, results = len(self.metas), []

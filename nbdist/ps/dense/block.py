@@ -9,7 +9,7 @@ mode the value can't change while a trainer is using it.
 
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from nbdist.ps import unit
 from nbdist.ps.optimizers import Recipe
 from nbdist.ps.pinned import upload
 from nbdist.ps.transports.shared import shared_copy
+from nbdist.sharding.replicas import alike, close_factors, differing_error
 from nbdist.sharding.reshard import is_elementwise
 
 JOINT = ("reduce", "update")
@@ -181,19 +182,25 @@ class HostedBlock:
 
     def reduce(self, rank: int, calls: list[tuple[int, float | None]]) -> None:
         """The gradient becomes the mean of the pushes, plus itself times the given factor."""
-        self._publish("grad")
         lane, weight = self._lane(rank), 1 / len(calls)
         factors = [factor for _, factor in calls if factor is not None]
         total = None
-        if factors and lane.grad is not None:
-            alike = len(factors) == len(calls) and len(set(factors)) == 1
-            total = unit.scale(lane.grad, factors[0] if alike else sum(factors) * weight)
+        if "grad" in self._writes:  # as under DDP, what each had is averaged too
+            for member, (_, factor) in zip(lane.members, calls, strict=True):
+                if factor is not None and (own := self.grad(member, factor)) is not None:
+                    total = unit.add(total, own, weight)
+            del self._writes["grad"]
+        elif factors and lane.grad is not None:
+            same = len(factors) == len(calls) and len(set(factors)) == 1
+            total = unit.scale(lane.grad, factors[0] if same else sum(factors) * weight)
         for key in sorted(lane.pushed):
             total = unit.add(total, lane.pushed.pop(key), weight)
         lane.grad = total
         lane.cleared.clear()
 
     def update(self, rank: int, calls: list[tuple[int, float, unit.Options]]) -> None:
+        """Where the trainers' writes differ, the first writer's counts, and all get an error."""
+        differing = self._differing([factor for _, factor, _ in calls])
         for what in list(self._writes):
             self._publish(what)
         lane, (_, factor, options) = self._lane(rank), calls[0]
@@ -207,6 +214,20 @@ class HostedBlock:
                 self._staleness[rank][self.updates - self._seen[rank]] += 1
                 self._seen[rank] += 1
             self.updates += 1
+        if differing:
+            raise differing_error(differing)
+
+    def _differing(self, factors: Sequence[float]) -> list[str]:
+        """What the trainers of a sync block do not see alike."""
+        ranks, found = range(len(factors)), []
+        if "value" in self._writes and not _all_alike(map(self.use, ranks)):
+            found.append(self.name)
+        if "grad" in self._writes:
+            if not _all_alike(map(self.grad, ranks, factors)):
+                found.append(f"{self.name}.grad")
+        elif not close_factors(factors):
+            found.append(f"{self.name}.grad")
+        return found
 
     # One trainer's operations
 
@@ -241,7 +262,9 @@ class HostedBlock:
             writes = self._writes.setdefault(what, {})
             count = writes.get(rank, (0,))[0] + 1
             writes[rank] = count, content
-            if len(writes) == len(self._queues) and all(n == count for n, _ in writes.values()):
+            counts, contents = zip(*writes.values(), strict=True)
+            everyone = counts == (count,) * len(self._queues)
+            if everyone and (what == "state" or _all_alike(contents)):
                 self._publish(what)
         elif what == "grad" or stamp is None:
             self._set(rank, what, content)
@@ -325,3 +348,8 @@ class HostedBlock:
         else:
             self._lane(rank).grad = content
             self._lane(rank).cleared.clear()
+
+
+def _all_alike(tensors: Iterable[Tensor | None]) -> bool:
+    first, *others = tensors
+    return first is not None and all(one is not None and alike(first, one) for one in others)

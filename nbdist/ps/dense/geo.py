@@ -83,6 +83,9 @@ class LocalCopy:
     def read_grad(self, phase: str) -> Tensor:
         return torch.zeros_like(self._last) if self.grad is None else self.grad.clone()
 
+    def own_grad(self) -> Tensor:
+        return self.read_grad("backward")
+
     def write_grad(self, grad: Tensor | None) -> None:
         self.grad, self._used = None if grad is None else grad.clone(), False
 

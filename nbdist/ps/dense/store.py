@@ -206,6 +206,9 @@ class ServedStore(Store):
     def read_grad(self, slot: Slot) -> Tensor:
         return self._holder(slot).read_grad("backward")
 
+    def own_grad(self, slot: Slot) -> Tensor:
+        return self._holder(slot).own_grad()
+
     def write_grad(self, slot: Slot, grad: Tensor | None) -> None:
         self._holder(slot).write_grad(grad)
 

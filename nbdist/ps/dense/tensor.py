@@ -15,7 +15,7 @@ from nbdist.ps.ledger import Factor, GradientLedger
 from nbdist.ps.pinned import download_sparse, upload
 from nbdist.ps.route import Answer, Part, ask
 from nbdist.ps.wire import Method
-from nbdist.sharding.store import Slot
+from nbdist.sharding.store import Slot, unreadable_grad
 
 _SUM = "the sum of the finished passes"
 
@@ -132,6 +132,14 @@ class ServedTensor:
         if grad is None:
             return torch.zeros(self.shape, dtype=self.slot.dtype, device=self.device)
         return upload(grad, self.device, copy=True)
+
+    def own_grad(self) -> Tensor:
+        if self._pushed:
+            raise unreadable_grad(self.slot)
+        if self._unsent is None:
+            return self.read_grad("backward")
+        reduced = self.read_grad("backward") if self._ledger.terms else None
+        return unit.add(reduced, self._unsent.clone())
 
     def write_grad(self, grad: Tensor | None) -> None:
         self._rescale_pushed(None)

@@ -33,11 +33,12 @@ class PlacedModules:
         self._job, self._served, self._before_use = job, served, before_use
         self._on_grad, self._settle_grads = on_grad, settle_grads
         self.block_server = block_server_key(job.uid)
-        self._slots = {id(slot.param): slot for slot in job.slots}
+        self._slots: dict[int, Slot] = {}
         self._callers: list[Caller] = []
 
     def arrange(self, resolved: Resolved) -> None:
         self.close()
+        self._slots = {id(slot.param): slot for slot in self._job.slots}
         for name, device in resolved.run.items():
             self._callers.append(Caller(self._job.model.get_submodule(name), name, device, self))
             divert(self._callers[-1])

@@ -1,0 +1,124 @@
+"""Private parts of tensors and their storage, which intercepted parameters rely on."""
+
+import traceback
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import stateless
+
+Hook = Callable[[Tensor], None]
+
+undispatched = torch._C._DisableTorchDispatch
+"""Inside, tensor subclasses' ``__torch_dispatch__`` is not called."""
+
+identity = attrgetter("_cdata", "shape", "dtype", "device")
+"""Changes when a tensor is swapped, resized or converted."""
+
+
+def as_leaf(cls: Any, data: Tensor, requires_grad: bool = False) -> Any:
+    """``data`` as a ``cls``. Only a new tensor gets its class's ``__torch_dispatch__`` called."""
+    return Tensor._make_subclass(cls, data, requires_grad)
+
+
+def is_dispatched(tensor: Tensor) -> bool:
+    """Whether ops on the tensor go to a ``__torch_dispatch__``."""
+    return torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+
+
+def swap(first: Tensor, second: Tensor) -> None:
+    """Exchange what two objects stand for. C++ code keeps what it had, so it sees the other."""
+    torch._C._swap_tensor_impl(first, second)
+
+
+def reattach_hooks(tensor: Any) -> None:
+    """After `swap`: the object still has its hooks, but autograd calls them for the other."""
+    if tensor._backward_hooks is not None:
+        tensor._backward_hooks = tensor._backward_hooks
+    if tensor._post_accumulate_grad_hooks is not None:
+        tensor._post_accumulate_grad_hooks = tensor._post_accumulate_grad_hooks
+
+
+def forbid_pointers(tensor: Tensor) -> None:
+    """Make ``data_ptr()`` raise for this tensor's storage, in C++ too, and so every write."""
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+
+
+def is_pointer_error(error: BaseException) -> bool:
+    """Whether `forbid_pointers` may have caused this."""
+    return isinstance(error, RuntimeError) and "Cannot access data pointer" in str(error)
+
+
+def storage_users(tensor: Tensor) -> tuple[int, int]:
+    """An id of the tensor's storage, and how many tensors use that."""
+    storage = tensor.untyped_storage()
+    return storage._cdata, torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+def op_name(op: Any) -> str:
+    """``add_`` for ``aten.add_.Tensor``."""
+    return op._schema.name.partition("::")[2]
+
+
+def may_change_or_alias(op: Any) -> bool:
+    """Whether an op does so to an argument. The schemas of collectives don't say."""
+    return op.namespace == "c10d" or any(one.alias_info for one in op._schema.arguments)
+
+
+def module_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The dicts that hold a module's own parameters and its children."""
+    return module._parameters, module._modules
+
+
+def in_functional_call() -> bool:
+    """Whether `torch.func.functional_call` has put other tensors in some module for now."""
+    code = stateless._functional_call.__code__
+    return any(frame.f_code is code for frame, _ in traceback.walk_stack(None))
+
+
+class HookBracket(OrderedDict[Any, Hook]):
+    """A leaf's post-accumulate hooks, with ``after`` kept behind any that are added later.
+
+    ``before`` runs ahead of them, if there are any. The hooks that the leaf had stay in
+    ``earlier``, since their handles refer to that table.
+    """
+
+    def __init__(self, earlier: Mapping[Any, Hook] | None = None) -> None:
+        super().__init__()
+        self.earlier = earlier or {}
+        self._before: Hook | None = None
+        self._after: Hook | None = None
+
+    @classmethod
+    def of(cls, leaf: Any) -> "HookBracket":
+        if not isinstance(leaf._post_accumulate_grad_hooks, cls):
+            leaf._post_accumulate_grad_hooks = cls(leaf._post_accumulate_grad_hooks)
+        reattach_hooks(leaf)
+        return leaf._post_accumulate_grad_hooks
+
+    def enclose(self, before: Hook | None, after: Hook | None) -> None:
+        self._before, self._after = before, after
+        self._arrange(self._added())
+
+    def __setitem__(self, key: Any, hook: Hook) -> None:
+        self._arrange(self._added() | {key: hook})
+
+    def _added(self) -> dict[Any, Hook]:
+        return {key: hook for key, hook in self.items() if key not in ("first", "last")}
+
+    def _arrange(self, added: dict[Any, Hook]) -> None:
+        """Autograd reads the underlying dict, whose order `move_to_end` does not change."""
+        first = self._first if added or self.earlier else None
+        self.clear()
+        for key, hook in {"first": first, **added, "last": self._after}.items():
+            if hook is not None:
+                super().__setitem__(key, hook)
+
+    def _first(self, leaf: Tensor) -> None:
+        if self._before is not None and (self.earlier or self._added()):
+            self._before(leaf)
+        for hook in list(self.earlier.values()):
+            hook(leaf)
