@@ -188,6 +188,7 @@ class Cluster(JobRequests):
             self._schedule.check_free(workers)
         number, shell = next(self._numbers), ipython()
         if shell:
+            self.background.follow_page()
             self.background.tell_failures()
         self.background.supersede()
         name = f"In[{cell_number(shell)}]" if shell else f"cell {number}"

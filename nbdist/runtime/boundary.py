@@ -43,9 +43,11 @@ def watch(watcher: Watcher) -> None:
     """Call ``watcher(lockstep, stepped)`` at each boundary, plain optimizers' steps included."""
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
+    from nbdist._torch.comm import untraced
+
     own = state(_Boundaries)
     if own.watcher is None:
-        register_optimizer_step_post_hook(_after_step)
+        register_optimizer_step_post_hook(untraced(_after_step))
     own.watcher = watcher
 
 
