@@ -34,8 +34,6 @@ def check_placements(found: Survey, new: Target) -> None:
     for info in (info for info in found.infos if info.kind == "table"):
         if info.reduced(new.resolved.plan) is not info or info.name in new.resolved.cast:
             raise PlanError(f"{info.name} is a dynamic table, which can't be cast yet.")
-    if new.resolved.cast:
-        raise PlanError("No placement honours param_dtype yet. Leave it out.", "param_dtype")
 
 
 def _check_staleness(found: Survey, new: Target) -> None:

@@ -90,7 +90,8 @@ class _ModuleState:
     def __init__(self, module: nn.Module) -> None:
         modules = list(module.modules())
         self._attributes = [
-            (vars(one), {k: v for k, v in vars(one).items() if type(v) in _KEPT}) for one in modules
+            (vars(one), {k: _detached(v) for k, v in vars(one).items() if type(v) in _KEPT})
+            for one in modules
         ]
         tables = [autograd.own_buffers(one) for one in modules]
         self._buffers = _cloned([(table, dict(table.items())) for table in tables if len(table)])
@@ -99,7 +100,10 @@ class _ModuleState:
     def restored(self) -> Iterator[None]:
         """Inside, the module is as it was. Afterwards it is as it is now."""
         then = [*self._attributes, *_cloned(self._buffers)]
-        now = [(table, {k: table[k] for k in old if k in table}) for table, old in then]
+        now = [
+            (table, {k: v for k, v in table.items() if k in old or type(v) in _KEPT})
+            for table, old in then
+        ]
         try:
             _fill(then)
             yield
@@ -109,6 +113,12 @@ class _ModuleState:
 
 _Entries = list[tuple[Any, dict[str, Any]]]
 """Tables of a module, each with some values for it."""
+
+
+def _detached(value: Any) -> Any:
+    """An attribute that the last forward set would keep that graph, and it the one before."""
+    in_graph = isinstance(value, Tensor) and value.grad_fn is not None
+    return value.detach().requires_grad_() if in_graph else value
 
 
 def _cloned(entries: _Entries) -> _Entries:

@@ -52,6 +52,25 @@ def test_the_least_memory_in_the_refusal_is_just_enough(model):
         nbdist.autoplan(model, ROWS, 4, memory=least - 1)
 
 
+def test_as_few_blocks_are_recomputed_as_the_limit_needs_and_precision_is_left_alone():
+    with torch.device("meta"):
+        model = nn.Sequential(*(mlp(64, 256, 64) for _ in range(4)))
+    example, pins = (torch.ones(4096, 64, device="meta"),), Plan(mesh={"dp": 2})
+    assert nbdist.autoplan(model, example, pins=pins) == pins
+    two = pins.replace(recompute=["0", "1"])
+    assert (
+        nbdist.autoplan(model, example, memory=explained(model, two, example).peak, pins=pins)
+        == two
+    )
+
+    pins = pins.replace(param_dtype="bfloat16")
+    least = explained(model, pins.replace(recompute="*"), example).peak
+    plan = nbdist.autoplan(model, example, memory=least, pins=pins)
+    assert plan.recompute and plan.replace(recompute=(), place={}) == pins
+    with pytest.raises(PlanError, match="blocks recomputed"):
+        nbdist.autoplan(model, example, memory=least, pins=Plan(mesh={"dp": 2}))
+
+
 def test_pins_are_kept(model):
     limit = "1GiB"
     pins = {"0.*": "replicate", "2.weight": "ps0/cpu", "4.weight": (None, "tp")}

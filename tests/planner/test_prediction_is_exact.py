@@ -52,8 +52,8 @@ def draw(rng, model, meshes):
     return Plan(place=place, ps_min_block=16, **options)
 
 
-def check(cluster, name, rng, meshes):
-    plan = draw(rng, MODELS[name]()[0], meshes)
+def check(cluster, name, rng, meshes, **options):
+    plan = draw(rng, MODELS[name]()[0], meshes).replace(**options)
     optimize, limit = OPTIMIZERS[rng.choice(sorted(OPTIMIZERS))], rng.choice([None, 1, 300, 700])
     measured, found = measure_and_predict(cluster, MODELS[name], optimize, plan, limit)
     wrong = differences(found.traffic, measured.select(step=2))
@@ -72,6 +72,32 @@ def test_data_axes_and_servers(clusters, name, seed):
 @pytest.mark.parametrize("name", [name for name in MODELS if name != "awkward"])
 def test_model_axes(clusters, name, seed):
     check(clusters(4, 3), name, random.Random(f"{name} {seed} on model axes"), MODEL_MESHES)
+
+
+POLICIES = {
+    "stack": {"param_dtype": "bfloat16", "recompute": ["blocks.*"]},
+    "cnn": {"param_dtype": "bfloat16", "reduce_dtype": "float32"},
+    "mlp": {"reduce_dtype": "bfloat16"},
+    "encoder": {"param_dtype": "float16", "reduce_dtype": "float32", "recompute": ["layers.0"]},
+}
+
+
+@pytest.mark.parametrize("name", mostly_slow(POLICIES, lambda name: name == "stack"))
+@pytest.mark.parametrize("meshes", [DATA_MESHES, MODEL_MESHES], ids=["data axes", "model axes"])
+def test_precision_and_recomputation(clusters, name, meshes):
+    for seed in range(SEEDS):
+        check(clusters(4, 3), name, random.Random(f"{name} {seed} cast"), meshes, **POLICIES[name])
+
+
+def test_rows_and_remote_modules_in_half_precision(cluster):
+    def build():
+        model = nn.Sequential(nn.Embedding(50, 4, sparse=True), nn.Linear(4, 3), nn.Linear(3, 2))
+        return model, (ids(50, 4, 6),)
+
+    for words in "replicate", "ps":
+        plan = Plan(place={"0.weight": words}, run={"1": "ps0"}, param_dtype="bfloat16")
+        measured, found = measure_and_predict(cluster, build, OPTIMIZERS["sgd"], plan)
+        assert not differences(found.traffic, measured.select(step=2))
 
 
 def test_a_tied_weight_is_gathered_for_each_program_that_reads_it(clusters):
