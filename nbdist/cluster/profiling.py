@@ -88,4 +88,6 @@ def _summarise(times: Mapping[str, StepTimes], notes: Collection[str] = ()) -> "
             notes.append("Without a job, DDP or FSDP2, data time is counted as forward.")
         else:
             notes.append("No step came just before this one, so its data time is not known.")
+    if any(one.hides_waits for one in times.values()):
+        notes.append("FSDP2's waits for NCCL are counted as forward and backward.")
     return Profile(seconds, min(len(one.steps) for one in times.values()), tuple(notes))

@@ -52,7 +52,7 @@ def _around(read: Any, names: list[str], proceed: Callable[..., Any], args: list
             return proceed(*args)
         origin = attribution.origin(call, _caller())
         if origin.label.kind == "parameter" and origin.label.phase == "forward":
-            step_timer.timer().forward_begins()  # FSDP2 begins one by gathering
+            step_timer.timer().fsdp_forward_begins()  # FSDP2 begins one by gathering
         place = _take_place(group, call)
         with group.calling(_describe(group, call, place), [place] if place else []):
             result = proceed(*args)
@@ -155,6 +155,8 @@ def _arrange_wait(launched: Launched, call: Call, waiter: str | None) -> None:
         launched.storages = tuple(private.storage_key(tensor) for tensor in call.tensors)
     elif not launched.on_host:
         launched.holds_stream |= waiter is not None
+        if waiter == "backward":
+            private.after_backward(step_timer.timer().backward_waits)
     elif waiter == "now":
         launched.wait()
     elif waiter == "backward":

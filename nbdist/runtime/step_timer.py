@@ -27,6 +27,8 @@ class StepTimes(NamedTuple):
     """How many steps the trainer has ever taken."""
     unread: int
     """How many of those its GPU has yet to finish."""
+    hides_waits: bool
+    """Whether some of its waits in this cell count as forward or backward."""
 
 
 class _StepEnd(NamedTuple):
@@ -42,7 +44,9 @@ class StepTimer:
         self._cuda: Any = None
         self._stream: Any = None
         self._cell = self._ended = 0
+        self._hiding_cell: int | None = None
         self._in_forward = self._worked = False
+        self._rest_is_wait = False
         self._unread: deque[tuple[Any, str | _StepEnd]] = deque()
         self._lock = threading.RLock()  # of all that follows
         self._latest: Any = None
@@ -66,11 +70,24 @@ class StepTimer:
         if not self._in_forward and self._end_phase("data"):
             self._in_forward = self._worked = True
 
+    def fsdp_forward_begins(self) -> None:
+        """On a GPU, FSDP2 has its streams wait for each other where that can't be seen."""
+        self.forward_begins()
+        if self._cuda is not None and self.enabled:
+            self._hiding_cell = self._cell
+
     def backward_begins(self) -> None:
+        self._rest_is_wait = False
         self._end_phase("forward")
 
+    def backward_waits(self) -> None:
+        """The rest of this backward is a wait: DDP's, which it makes in C++."""
+        if self.timing and trains():
+            self._rest_is_wait = self._lap("backward")
+
     def backward_ends(self) -> None:
-        if self._end_phase("backward"):
+        waited, self._rest_is_wait = self._rest_is_wait, False
+        if self._end_phase("wait" if waited else "backward"):
             self._in_forward, self._worked = False, True
 
     def step_ends(self) -> None:
@@ -93,7 +110,8 @@ class StepTimer:
         with self._lock:
             self._read_events(keep=0)
             unread = sum(isinstance(name, _StepEnd) for _, name in self._unread.copy())
-            return StepTimes(self._steps_cell, list(self._steps)[-steps:], self._ended, unread)
+            cell, latest = self._steps_cell, list(self._steps)[-steps:]
+            return StepTimes(cell, latest, self._ended, unread, self._hiding_cell == cell)
 
     def _end_phase(self, phase: str) -> bool:
         if not self.enabled or threading.current_thread() is not threading.main_thread():
