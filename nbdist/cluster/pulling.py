@@ -54,10 +54,7 @@ def unpack_whole(parcels: list[Parcel], expression: str) -> Any:
     try:
         token = shards.wholes.set([shards.join(parts) for parts in zip(*alike, strict=True)])
     except ValueError as error:
-        raise ClusterError(
-            f"`{expression}` can't be pulled: {error}. It must have the same DTensors on those "
-            "trainers, and they must be alive, and idle or in the same cell."
-        ) from None
+        raise ClusterError(f"`{expression}` can't be pulled: {error}.") from None
     try:
         return value.load()
     finally:

@@ -100,10 +100,16 @@ def layout_of(spec: Spec) -> Layout:
 
 
 def matching(pattern: str, names: Collection[str]) -> list[str]:
-    """The names that an entry stands for. A name that looks like a glob still means itself."""
+    """The names that an entry stands for. A name that looks like a glob still means itself.
+
+    A plan's entries lose the spaces around them, so they also stand for names that have some.
+    """
     if pattern in names:
         return [pattern]
-    return list(filter(re.compile(translate(pattern)).match, names)) if _is_glob(pattern) else []
+    if spaced := [name for name in names if name.strip() == pattern]:
+        return spaced
+    match = re.compile(translate(pattern)).match if _is_glob(pattern) else lambda name: None
+    return [name for name in names if match(name) or match(name.strip())]
 
 
 def _is_glob(pattern: str) -> bool:
@@ -195,7 +201,8 @@ def _match_params(
     for key, pin in plan.place.items():
         if split_edge(key)[1]:
             continue
-        matched = {names[name].name: names[name] for name in matching(key, names)}
+        found = matching(key, names)
+        matched = {names[name].name: names[name] for name in found}
         if not matched:
             if key and key in modules:
                 message = f'{key} is a module. Write "{key}.*" to place all its parameters.'
@@ -204,8 +211,8 @@ def _match_params(
         with blame("place", key):
             _check_workers(pin, workers)
         faults = {name: misfit(param, pin, hosts.get(name)) for name, param in matched.items()}
-        if key in names:
-            name = names[key].name
+        if found[0].strip() == key:
+            name = names[found[0]].name
             there = (
                 name in hosts and Device.matches(pin) and Device.parse(str(pin)) == run[hosts[name]]
             )

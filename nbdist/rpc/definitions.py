@@ -17,6 +17,7 @@ import weakref
 import zlib
 from collections.abc import Callable, Iterator
 from functools import partial, reduce
+from importlib import import_module
 from typing import IO, Any, Literal
 
 import cloudpickle
@@ -91,6 +92,8 @@ class DefinitionPickler(cloudpickle.Pickler):
             from nbdist.rpc import parametrized
 
             return parametrized.reduce(obj)
+        if types.ModuleType in cls.__mro__[1:] and sys.modules.get(obj.__name__) is obj:
+            return import_module, (obj.__name__,)  # cloudpickle refuses torch's config modules
         if cls is portable.ByValue:
             return portable.same, (obj.value,)
         if portable.is_registered(cls):

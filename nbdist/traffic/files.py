@@ -46,11 +46,11 @@ def save(traffic: Traffic, path: FilePath) -> None:
         draft.unlink(missing_ok=True)
 
 
-def load(path: FilePath) -> Traffic:
-    data = Path(path).read_bytes()
+def load(path: FilePath, max_bytes: int) -> Traffic:
+    data = _read(path, max_bytes)
     try:
-        content = json.loads(gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data)
-    except (ValueError, EOFError, OSError, RecursionError, zlib.error):
+        content = json.loads(data)
+    except (ValueError, RecursionError):
         content = None
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         raise ValueError(f"{path} was not written by Traffic.save, or has been cut short.")
@@ -63,6 +63,25 @@ def load(path: FilePath) -> Traffic:
         return _parse(content)
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise ValueError(f"{path} is damaged: {error!r}.") from None
+
+
+def _read(path: FilePath, max_bytes: int) -> bytearray:
+    """The file, unpacked. It is empty if the packing is damaged."""
+    data = bytearray()
+    with open(path, "rb") as file:
+        source = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+        try:
+            while len(data) <= max_bytes and (piece := source.read(1 << 20)):
+                data += piece
+        except (EOFError, gzip.BadGzipFile, zlib.error):
+            data.clear()
+    if len(data) > max_bytes:
+        data.clear()  # the traceback would keep it
+        raise ValueError(
+            f"{path} holds more than {max_bytes:,} bytes when unpacked. If you trust the file, "
+            "give Traffic.load a larger max_bytes."
+        )
+    return data
 
 
 def _parse(content: dict[str, Any]) -> Traffic:

@@ -250,9 +250,9 @@ class Traffic:
         _files().save(self, path)
 
     @staticmethod
-    def load(path: str | os.PathLike[str]) -> "Traffic":
-        """Read what `save` wrote."""
-        return _files().load(path)
+    def load(path: str | os.PathLike[str], max_bytes: int = 256 << 20) -> "Traffic":
+        """Read what `save` wrote. A file of more than ``max_bytes`` when unpacked is refused."""
+        return _files().load(path, max_bytes)
 
     @property
     def scope(self) -> str:

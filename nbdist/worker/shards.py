@@ -76,10 +76,19 @@ def join(shards: Sequence[DTensorShard]) -> torch.Tensor:
     """The whole of the first shard's tensor. Shards on other meshes are ignored."""
     first = shards[0]
     parts = [s for s in shards if s.values is not None and s.ranks == first.ranks]
-    if len(parts) != first.count or any(part.shape != first.shape for part in parts):
+    if len(parts) != first.count:
         raise ValueError(
             f"a DTensor of shape {first.shape} has {first.count} shards on the trainers "
-            f"{list(first.ranks)}, but not all of them were found"
+            f"{list(first.ranks)}, but not all of them were found. It must have the same DTensors "
+            "on those trainers, and they must be alive, and idle or in the same cell"
+        )
+    if not all(part.shape == first.shape and _fits(part) for part in parts):
+        sizes = ", ".join(
+            str(tuple(part.values.shape)) for part in parts if part.values is not None
+        )
+        raise ValueError(
+            f"a DTensor of shape {first.shape} has shards of the shapes {sizes}, which is not how "
+            "its placements cut it. Gather its .to_local(), and join those yourself"
         )
     whole = None
     for part in parts:
@@ -97,6 +106,13 @@ def join(shards: Sequence[DTensorShard]) -> torch.Tensor:
     for axis, (_, reduction) in reversed(list(enumerate(first.partial))):
         whole = _REDUCTIONS[reduction](whole, axis).to(whole.dtype)  # type: ignore[operator]
     return whole
+
+
+def _fits(shard: DTensorShard) -> bool:
+    """``DTensor.from_local`` takes any shard, and one of a single row would be broadcast."""
+    assert shard.values is not None
+    sizes = tuple(p.stop - p.start if isinstance(p, slice) else len(p) for p in shard.indices)
+    return shard.values.shape == sizes or (0 in sizes and not shard.values.numel())
 
 
 def joined(number: int, parameter: bool, requires_grad: bool) -> torch.Tensor:

@@ -43,3 +43,15 @@ def test_every_layout_is_joined_without_a_collective(clusters):
         cluster.gather("tensors")
     with pytest.raises(nbdist.cluster.ClusterError, match="not all of them were found"):
         cluster.pull("tensors[4] if rank < 3 else None")
+
+
+@pytest.mark.parametrize("rows", [(1, 3), (3, 1), (4, 0)])
+@pytest.mark.parametrize("known", ["", ", shape=(4,), stride=(1,)"])
+def test_irregular_shards_are_refused(cluster, rows, known):
+    cluster.run(
+        "from torch.distributed.tensor import DTensor, Shard, init_device_mesh\n"
+        f"mesh, local = init_device_mesh('cpu', (2,)), torch.ones({rows}[rank])\n"
+        f"value = DTensor.from_local(local, mesh, [Shard(0)]{known})"
+    )
+    with pytest.raises(nbdist.cluster.ClusterError, match=rf"`value`.*\({rows[0]},\).*to_local"):
+        cluster.pull("value")

@@ -119,3 +119,13 @@ def test_recompute_takes_the_outermost_matches_and_refuses_a_name_that_has_none(
     with pytest.raises(PlanError, match=r'"block" is not a sub.*Did you mean "blocks"') as no:
         specs(recompute="block")
     assert (no.value.field, no.value.key) == ("recompute", "block")
+
+
+def test_names_with_spaces_around_them_can_be_pinned():
+    modules = ["", " a", " b", "b", "c "]
+    params = [ParamInfo(f"{m}.w", (f"{m}.w",), (4,)) for m in modules[1:]]
+    place = {" a.*": "ps", " a.w": ("dp",), "[ ]b.w": "ps0", " a:output": ("dp",)}
+    found = resolve(Plan(place=place, run={"c ": "ps0"}), params, modules, WORKERS)
+    pins = {name: pin.spec for name, pin in found.pins.items()}
+    assert pins == {" a.w": ("dp",), " b.w": "ps0/cpu", "c .w": "ps0/cpu"}
+    assert list(found.activations) == [" a:output"] and list(found.run) == ["c "]

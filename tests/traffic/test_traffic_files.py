@@ -1,5 +1,7 @@
 import csv
+import gzip
 import json
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -40,6 +42,27 @@ def test_a_bad_file_gets_a_clear_error(tmp_path, spoil, words):
     (tmp_path / "t.json").write_text(spoil(VERSION_1.read_text()))
     with pytest.raises(ValueError, match=words):
         Traffic.load(tmp_path / "t.json")
+
+
+@pytest.mark.parametrize("name", ["t.json", "t.json.gz"])
+def test_a_file_past_the_limit_is_refused(tmp_path, name):
+    run().save(tmp_path / "plain.json")
+    size = (tmp_path / "plain.json").stat().st_size
+    run().save(tmp_path / name)
+    assert Traffic.load(tmp_path / name, max_bytes=size).total() == run().total()
+    with pytest.raises(ValueError, match="larger max_bytes"):
+        Traffic.load(tmp_path / name, max_bytes=size - 1)
+
+
+def test_a_small_file_that_unpacks_to_a_gigabyte_is_not_read_to_its_end(tmp_path):
+    (tmp_path / "t.gz").write_bytes(gzip.compress(bytes(1 << 20)) * 1024)
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match="more than 4,194,304 bytes"):
+            Traffic.load(tmp_path / "t.gz", max_bytes=4 << 20)
+        assert tracemalloc.get_traced_memory()[1] < 16 << 20
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize(("name", "cell"), [('a,"b"\n', 'a,"b"\n'), ("=1+1", "'=1+1")])

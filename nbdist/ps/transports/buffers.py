@@ -19,6 +19,7 @@ from nbdist.ps.wire import DTYPES, Spec
 
 _ALIGNMENT = 64
 _IDLE_SECONDS = 5.0
+_LOOKS = 16
 
 
 def lay_out(specs: Sequence[Spec]) -> tuple[list[int], int]:
@@ -73,6 +74,7 @@ class Pool:
         self._allocate = allocate
         self._by_size: dict[int, list[Buffer]] = {}
         self._swept = time.monotonic()
+        self._cursors: dict[int, int] = {}
 
     def take(self, size: int) -> Buffer:
         """A buffer of at least ``size`` bytes, marked as busy."""
@@ -81,12 +83,24 @@ class Pool:
         now = time.monotonic()
         if now - self._swept > _IDLE_SECONDS:
             self.trim(now - _IDLE_SECONDS)
-        buffer = next((one for one in self._by_size.get(size, ()) if not one.memory[0]), None)
+        buffer = self._find_free(size)
         if buffer is None:
             buffer = self._allocate(size)
             self._by_size.setdefault(size, []).append(buffer)
         buffer.memory[0], buffer.used = 1, now
         return buffer
+
+    def _find_free(self, size: int) -> Buffer | None:
+        """The first few, and then a few of the rest in turn: thousands may be busy at once."""
+        buffers = self._by_size.get(size, [])
+        for buffer in buffers[:_LOOKS]:
+            if not buffer.memory[0]:
+                return buffer
+        for _ in range(min(_LOOKS, len(buffers) - _LOOKS)):
+            self._cursors[size] = cursor = (self._cursors.get(size, 0) + 1) % len(buffers)
+            if not buffers[cursor].memory[0]:
+                return buffers[cursor]
+        return None
 
     def trim(self, before: float = float("inf")) -> None:
         self._swept = time.monotonic()
