@@ -13,7 +13,7 @@ import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -76,7 +76,10 @@ def _close_all() -> _Channels:
 
 
 class ChannelWork:
-    """The `Work` of a `Channel`."""
+    """The `Work` of a `Channel`.
+
+    Whoever waits for it calls ``meanwhile`` before each sleep, and sleeps at most that long.
+    """
 
     def __init__(
         self,
@@ -85,9 +88,10 @@ class ChannelWork:
         rounds: Iterator[Round],
         describe: Describe,
         entry: meter.Entry | None = None,
+        meanwhile: Callable[[], float] | None = None,
     ) -> None:
         self.channel, self.signature, self.rounds = channel, signature, rounds
-        self.describe, self.entry = describe, entry
+        self.describe, self.entry, self.meanwhile = describe, entry, meanwhile
         self.sends: list[tuple[int, OutgoingFrame]] = []
         self.recvs: list[tuple[int, IncomingFrame]] = []
         self.ended = False
@@ -296,14 +300,20 @@ class Channel:
         if unconnected is not None:
             if not poller.poll(0):
                 alone = len(operation.sends) + len(operation.recvs) == 1
-                self._sockets.await_arrival(self._stream, unconnected, 0.05 if alone else 0.005)
+                seconds = min(0.05 if alone else 0.005, _longest_sleep(operation))
+                self._sockets.await_arrival(self._stream, unconnected, seconds)
             return
         deadline = time.perf_counter() + spin
         while time.perf_counter() < deadline:
             if poller.poll(0):
                 return
             os.sched_yield()
-        poller.poll(250)  # Python runs signal handlers only between calls
+        poller.poll(1000 * _longest_sleep(operation))
+
+
+def _longest_sleep(operation: ChannelWork) -> float:
+    """Python runs signal handlers only between calls, so it is never long."""
+    return 0.25 if operation.meanwhile is None else operation.meanwhile()
 
 
 _SEND, _TRY, _BLOCK = range(3)

@@ -8,8 +8,8 @@ process group, so their groups use the channel, as do all control messages.
 import pickle
 import time
 import zlib
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from nbdist.comm import c10d, channel, meter, rounds, spans
 from nbdist.comm.backend import Backend, GroupCall, Work, Works
 from nbdist.comm.channel import ChannelWork
 from nbdist.comm.channel_backend import ChannelBackend
-from nbdist.runtime import state, step_timer
+from nbdist.runtime import doorbell, state, step_timer
 from nbdist.runtime.deadlock import Wait
 from nbdist.runtime.membership import world
 from nbdist.runtime.waits import count_call
@@ -162,8 +162,13 @@ class Group:
                 works.append(self._transfer(kind, out, into, label))
         return works
 
-    def share(self, data: bytes, what: str) -> list[bytes]:
-        """Return every member's ``data``. It blocks, and overtakes the tensor operations."""
+    def share(
+        self, data: bytes, what: str, ring: Callable[[], float] | None = None, serves: bool = False
+    ) -> list[bytes]:
+        """Return every member's ``data``. It blocks, and overtakes the tensor operations.
+
+        While it waits it may ``ring`` the others' `doorbell`, or answer its own if it ``serves``.
+        """
         if self.size == 1:
             return [data]
         state(_Groups).exchanges += 1
@@ -176,17 +181,23 @@ class Group:
             return [Wait(what, (peer,), stream, number, served=self._served) for peer in peers]
 
         plan = rounds.share(self.rank, self.size, data, result)
+        work = ChannelWork(control, "share", plan, describe, meanwhile=ring)
+        if serves:
+            work.describe = doorbell.serving(describe)
+            work.meanwhile = partial(doorbell.answer, describe)
         began = time.perf_counter()
         with spans.span("agree", what):
-            control.run(ChannelWork(control, "share", plan, describe))
+            control.run(work)
         if step_timer.trains():
             meter.waited_to_agree(time.perf_counter() - began)
         return result
 
-    def share_object(self, value: Any, what: str) -> list[Any]:
+    def share_object(
+        self, value: Any, what: str, ring: Callable[[], float] | None = None
+    ) -> list[Any]:
         """Return a copy of every member's ``value``."""
         data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-        return [pickle.loads(one) for one in self.share(data, what)]
+        return [pickle.loads(one) for one in self.share(data, what, ring)]
 
     @cached_property
     def _kinds(self) -> tuple[str, str]:

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from nbdist.comm import meter
-from nbdist.runtime import state, threads
+from nbdist.runtime import doorbell, state, threads
 from nbdist.runtime.deadlock import Wait
 from nbdist.runtime.interrupts import Aborted, check_aborted, shield
 from nbdist.runtime.membership import started, world
@@ -57,6 +57,7 @@ class Launched:
     transfer: bool = False
     opaque: bool = False  # only a helper thread can learn of its end
     holds_stream: bool = False
+    is_users: bool = False  # a wait for it on the host answers the doorbell
     storages: tuple[int, ...] = ()
     then: Callable[[], object] | None = None
     error: Exception | None = None
@@ -71,9 +72,13 @@ class Launched:
             self.stream_waits()
             return
         began = time.perf_counter()
-        with blocked_on(self.describe):
-            while not self.ends_within(_SLICE if world().interactive else None):
+        serves = self.is_users and doorbell.is_installed()
+        limit = _SLICE if serves or world().interactive else None
+        with blocked_on(doorbell.serving(self.describe) if serves else self.describe):
+            while not self.ends_within(limit):
                 check_aborted("A collective")
+                if serves:  # to gloo, less than a millisecond means no limit
+                    limit = timedelta(seconds=max(doorbell.answer(self.describe), 0.001))
         drop(self)
         if self.error is not None:
             check_aborted("A collective")

@@ -11,13 +11,13 @@ import torch.distributed as dist
 
 from nbdist._torch import comm as private
 from nbdist._torch import listening
-from nbdist.comm import meter, pending
+from nbdist.comm import groups, meter, pending
 from nbdist.comm.communicator import StreamPlace
 from nbdist.comm.pending import Launched
 from nbdist.compat import attribution, user_groups
 from nbdist.compat.calls import READERS, Call, tensors_of
 from nbdist.compat.user_groups import UserGroup
-from nbdist.runtime import step_timer, waits
+from nbdist.runtime import doorbell, step_timer, waits
 from nbdist.runtime.deadlock import Wait
 from nbdist.runtime.interrupts import shield
 from nbdist.traffic import Label
@@ -43,6 +43,8 @@ def _around(read: Any, names: list[str], proceed: Callable[..., Any], args: list
     except IndexError:  # no tensors; the backend says so
         return proceed(*args)
     kind = group.kinds.get(call.tensors[0].device.type)
+    if kind == "nccl" and call.tag is None and (call.op == "barrier" or doorbell.is_evaluating()):
+        _meet_first(group, call, dict(zip(names, args, strict=False)))
     # An interrupt must not leave a call announced but not launched, or launched but not tracked.
     with shield(), group.launching:
         group.check_usable(call.signature)
@@ -64,6 +66,18 @@ def _around(read: Any, names: list[str], proceed: Callable[..., Any], args: list
         else:
             _arrange_wait(launched, call, origin.waiter)
     return result
+
+
+def _meet_first(group: UserGroup, call: Call, arguments: dict[str, Any]) -> None:
+    """Nothing can be served once NCCL has the call, so wait for the others before that.
+
+    Only barriers do so, and the calls that follow an evaluation: a step must not wait on the host.
+    """
+    blocks = not arguments.get("async_op", True) and doorbell.is_installed()
+    if blocks and not torch.cuda.is_current_stream_capturing():
+        groups.group(group.members, f"before {group.stream}").share(
+            b"", call.signature, serves=True
+        )
 
 
 def _caller() -> FrameType | None:
@@ -144,6 +158,7 @@ def _track(
         work, _describe(group, call, place), on_gloo, group, entry,
         group.matched(place) if place else bool, transfer,
         opaque=on_gloo and (transfer or call.op == "reduce_scatter"), holds_stream=on_stream,
+        is_users=True,
     )  # fmt: skip
     pending.track(launched)
     return launched

@@ -19,6 +19,7 @@ class Wait:
     blocked: bool = True  # False: the call is outstanding, but the worker may be computing
     holds_stream: bool = False  # a GPU's stream has been made to wait for it
     served: bool = False  # a background thread answers, whatever its worker's cell does
+    serves: bool = False  # meanwhile, the worker serves the requests of those that it waits for
     serial: int = 0  # tells a wait from the next one like it
 
 
@@ -28,6 +29,7 @@ class WaitState:
 
     waits: tuple[Wait, ...] = ()
     calls: Mapping[str, int] = field(default_factory=dict)
+    asking: bool = False  # it needs the others to serve a request, such as a gather
 
     def __str__(self) -> str:
         return next((f"waits in {wait.what}" for wait in self.waits if wait.blocked), "")
@@ -50,7 +52,12 @@ def diagnose(
             peer
             for peer in wait.on
             if peer != name and peer in stuck and not wait.served and _owes(steady[peer], wait)
+            if not about_to_serve(peer, name)
         ]
+
+    def about_to_serve(peer: str, name: str) -> bool:
+        own, waits = steady[name], steady[peer].waits
+        return own.asking and any(one.serves and rings_for(name, own.calls, one) for one in waits)
 
     # Start from all who wait, and strike off those whom a running worker may yet release.
     stuck = finished | {n for n, s in steady.items() if any(wait.blocked for wait in s.waits)}
@@ -61,20 +68,31 @@ def diagnose(
     }:
         stuck -= released
 
-    lines, blamed = [], set()
+    lines, blamed, unserved = [], set(), False
     for name, state in steady.items():
         for wait in () if name in finished else state.waits:
             if peers := holding_up(name, wait, stuck if wait.blocked else finished):
                 where = f"\n      at {wait.line}" if wait.line else ""
                 lines.append(f"  {name} waits in {wait.what} for {', '.join(peers)}{where}")
                 blamed.update(peers)
+                unserved |= state.asking
                 break
     if not lines:
         return None
     for name in sorted(blamed & finished):
         lines.append(f"  {name} has finished, or does not run this cell, and never made that call")
     advice = "Every member of a group must make the same collective calls, in the same order."
+    if unserved:
+        advice += (
+            " A trainer that uses sharded tensors alone needs the others to serve it, which they "
+            "can't from there. Put that code inside `with job.gathered():` on all trainers."
+        )
     return "\n".join(["Deadlock:", *lines, advice])
+
+
+def rings_for(name: str, calls: Mapping[str, int], wait: Wait) -> bool:
+    """Whether ``wait`` can't end before worker ``name``, which has made ``calls``, makes more."""
+    return name in wait.on and wait.stream is not None and calls.get(wait.stream, 0) < wait.number
 
 
 def _owes(peer: WaitState, wait: Wait) -> bool:

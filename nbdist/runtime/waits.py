@@ -34,6 +34,7 @@ class _Waits:
         self.current: dict[int, blocked_on] = {}  # by thread
         self.serials = itertools.count(1)
         self.outstanding: list[Describe] = []
+        self.asking = False
         self.timer = state(StepTimer)
         self.stillness: tuple[object, float] = (None, 0.0)  # where the cell was, and since when
 
@@ -77,6 +78,11 @@ def waiting(what: str, on: Sequence[str] = (), served: bool = False) -> blocked_
     return blocked_on(lambda: [Wait(what, tuple(on), served=served)])
 
 
+def set_asking(asking: bool) -> None:
+    """Say whether what this trainer waits for is that the others serve a request."""
+    state(_Waits).asking = asking
+
+
 def report_outstanding(source: Describe) -> Callable[[], None]:
     """``source`` lists launched calls that no thread is known to wait for. Returns a canceller."""
     return subscribe(state(_Waits).outstanding, source)
@@ -96,6 +102,7 @@ def count_call(stream: str) -> int:
 def forget() -> None:
     """Start a new epoch."""
     state(_Waits).calls.clear()
+    state(_Waits).asking = False
     state(_Waits).current.pop(threading.get_ident(), None)
 
 
@@ -120,7 +127,8 @@ def wait_state() -> WaitState:
         syncing = stack[0].f_code.co_name == "synchronize"
         launched = [replace(wait, blocked=wait.holds_stream or syncing) for wait in launched]
     line = user_line(stack)
-    return WaitState(tuple(replace(w, line=w.line or line) for w in (*waits, *launched)), calls)
+    every = tuple(replace(wait, line=wait.line or line) for wait in (*waits, *launched))
+    return WaitState(every, calls, own.asking)
 
 
 def _is_still(where: object) -> bool:

@@ -2,6 +2,7 @@
 
 Each trainer makes one request, and all serve those of the highest priority together. A trainer
 that waits for something else keeps serving the others, so one may read a sharded tensor alone.
+One that waits in a user's collective is fetched by `runtime.doorbell`.
 One coordinator covers all jobs of a trainer.
 """
 
@@ -10,10 +11,13 @@ import zlib
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
+
+import torch
 
 from nbdist import comm, runtime
-from nbdist.sharding.scheduler import Scheduler
+from nbdist.runtime import doorbell, waits
+from nbdist.sharding.scheduler import Progress, Scheduler
 
 
 class Priority(IntEnum):
@@ -31,6 +35,14 @@ class Priority(IntEnum):
     """Not served: every trainer must ask for it itself."""
     AMONG = 5
     """Not served: some trainers wait for each other, in the middle of forward or backward."""
+    WAITING = 6
+    """No request: the trainer has come from a user's collective, to serve one exchange."""
+    JOINED = 7
+    """No request: the trainer has run out of batches, under `Job.join`."""
+
+
+_RINGS = frozenset({Priority.BUCKET, Priority.VALUE, Priority.RESULT, Priority.WAITING})
+"""What a trainer may be called out of a user's collective for: none of it needs its gradients."""
 
 
 class Request(NamedTuple):
@@ -52,12 +64,23 @@ class _Message(NamedTuple):
     """The kind of pass that the sender is about to run, if any."""
 
 
+class Joining(Protocol):
+    """What takes part in each exchange under `Job.join`."""
+
+    def met(self) -> None:
+        """All trainers have made the same request, and none has joined."""
+
+    def catch_up(self, joined: Sequence[int], reducing: bool) -> bool:
+        """*Together.* Whether the ``joined`` have something to do before any request is served."""
+
+
 @dataclass
 class _Coordinator:
     services: dict[Any, Callable[[Request], Any]] = field(default_factory=dict)
     scheduler: Scheduler = field(default_factory=Scheduler)
     lock: Any = field(default_factory=threading.RLock)
     kind_of_pass: int | None = None
+    joining: "Joining | None" = None
 
 
 def scheduler() -> Scheduler:
@@ -79,6 +102,7 @@ class Service:
     def __init__(self, job_uid: str, serve: Callable[[Request], Any], priority: Priority) -> None:
         self._key, self._priority = (job_uid, serve.__qualname__), priority
         runtime.state(_Coordinator).services[self._key] = serve
+        doorbell.install(_serve_once)
 
     def request(self, *args: Any, what: str, note: Any = None, begins: Hashable = None) -> Any:
         """Return the result on this trainer. ``args`` are plain data.
@@ -94,6 +118,9 @@ def withdraw(job_uid: str) -> None:
     state = runtime.state(_Coordinator)
     state.services = {key: serve for key, serve in state.services.items() if key[0] != job_uid}
     state.scheduler.attach(job_uid, None)
+    if not state.services:
+        doorbell.install(None)
+        doorbell.set_evaluating(False)
 
 
 def together(what: str, note: Any = None) -> list[Any]:
@@ -107,6 +134,21 @@ def among(ranks: Sequence[int], data: bytes, what: str) -> list[bytes]:
     return [notes[rank] for rank in ranks]
 
 
+def set_joining(joining: Joining | None) -> None:
+    runtime.state(_Coordinator).joining = joining
+
+
+def serve_until_all_join(what: str) -> bool:
+    """True once all trainers are here. False if `Joining.catch_up` has found something to do."""
+    return _exchange(_Message(int(Priority.JOINED), "join", (), what, None, None))
+
+
+def _serve_once(waits_in: str) -> None:
+    what = f"serving the others from {waits_in}"
+    with lock():
+        _exchange(_Message(int(Priority.WAITING), "waiting", (), what, None, None))
+
+
 def _kind(label: Hashable) -> int:
     """A pass that follows another without a break is told apart by that one's kind too."""
     state = runtime.state(_Coordinator)
@@ -114,12 +156,25 @@ def _kind(label: Hashable) -> int:
     return zlib.crc32(repr((before, label)).encode())
 
 
+def _share(own: _Message, scheduler: Scheduler) -> list[tuple[_Message, Progress]]:
+    ringer, rings = doorbell.Ringer(), own.priority in _RINGS
+    waits.set_asking(rings)
+    try:
+        if rings and scheduler.replaying:
+            ringer.ring()  # at once, since playing the rest of the schedule waits for the others
+        return everyone().share_object(
+            (own, scheduler.report()), own.what, ringer if rings else None
+        )
+    finally:
+        waits.set_asking(False)
+
+
 def _exchange(own: _Message) -> Any:
-    state, group = runtime.state(_Coordinator), everyone()
+    state = runtime.state(_Coordinator)
     while True:
-        sent = group.share_object((own, state.scheduler.report()), own.what)
-        messages, reports = zip(*sent, strict=True)
-        first = min(message.priority for message in messages)
+        messages, reports = zip(*_share(own, state.scheduler), strict=True)
+        priorities = [message.priority for message in messages]
+        first = min(priorities)
         waiting = {message.args for message in messages if message.priority == Priority.AMONG}
         met = [
             ranks for ranks in waiting if all(messages[r].priority == Priority.AMONG for r in ranks)
@@ -129,10 +184,25 @@ def _exchange(own: _Message) -> Any:
         unanimous = all(message[:3] == own[:3] for message in messages)
 
         state.scheduler.catch_up(reports, backward_ended=first == Priority.REDUCE)
+        if Priority.WAITING in priorities:
+            doorbell.answered()
+            if first == Priority.REDUCE:
+                raise RuntimeError(_out_of_step(messages))
+        if Priority.JOINED in priorities and state.joining is not None:
+            joined = [rank for rank, one in enumerate(priorities) if one == Priority.JOINED]
+            if state.joining.catch_up(joined, first == Priority.REDUCE):
+                if own.priority >= Priority.WAITING:
+                    return False
+                continue
+        elif unanimous and state.joining is not None:
+            state.joining.met()
         if first == Priority.BUCKET:
-            state.scheduler.reduce_ready(reports)
+            pairs = zip(reports, priorities, strict=True)
+            state.scheduler.reduce_ready([one for one, p in pairs if p != Priority.JOINED])
         if own.begins is not None and all(message.begins == own.begins for message in messages):
             state.kind_of_pass = own.begins
+            if own.priority != Priority.AMONG:
+                doorbell.set_evaluating(not torch.is_grad_enabled())
             state.scheduler.begin_pass(own.begins, reports)
             if first == Priority.BUCKET and state.scheduler.replaying:
                 return None
@@ -140,8 +210,12 @@ def _exchange(own: _Message) -> Any:
             state.scheduler.end_pass()
 
         notes = [message.note for message in messages]
+        if first in (Priority.REDUCE, Priority.TOGETHER):
+            doorbell.set_evaluating(False)
         if first == Priority.TOGETHER and unanimous:
             return notes
+        if first >= Priority.WAITING:
+            return unanimous
         if first == Priority.TOGETHER or (waiting and first > Priority.VALUE):
             raise RuntimeError(_out_of_step(messages))
         answer = None
@@ -151,7 +225,7 @@ def _exchange(own: _Message) -> Any:
             answer = result if mine else answer
         if own.priority == Priority.AMONG and own.args in met:
             return notes
-        if own.priority == first:
+        if own.priority in (first, Priority.WAITING):
             return answer
 
 
@@ -162,5 +236,5 @@ def _out_of_step(messages: Sequence[_Message]) -> str:
     where = "; ".join(f"{', '.join(names)} at {what}" for what, names in places.items())
     return (
         f"The trainers are out of step: {where}. Make this call on every trainer, and give each "
-        "the same number of batches."
+        "the same number of batches, or run the loop inside job.join()."
     )

@@ -72,7 +72,8 @@ def test_three_optimizers_through_every_plan_and_a_checkpoint(cluster, tmp_path)
         assert resumed.job.load(tmp_path / "auto").step == 10
         resumed.job.load(tmp_path / "last")
         resumed.reference = twins.reference
-        resumed.check()
+        resumed.both(lambda side: dict(side.model.named_parameters()))
+        resumed.both(lambda side: [one.state_dict()["state"] for one in side.optimizers])
         job.close()
         twins.both(lambda side: [dict(o.state_dict()["state"]) for o in side.optimizers])
         model = Net().double()
