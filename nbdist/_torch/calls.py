@@ -36,7 +36,7 @@ class _WrappedCall:
         if (callback := dynamo.set_callback(None)) is None:
             return self._call(*args, **kwargs)
         try:
-            return dynamo.reached(self.module, callback, self._call, args, kwargs)
+            return dynamo.reached(self.module, callback, args, kwargs)
         finally:
             dynamo.set_callback(callback)
 
@@ -65,8 +65,31 @@ def wrap(module: nn.Module, wrapper: Wrapper, innermost: bool = False) -> Callab
     It goes around the module's other wrappers, unless ``innermost``. Copies and pickles have none.
     """
     others = wrappers(module)
+    if not (others or innermost):
+        dynamo.forget_graphs()
     _set_wrappers(module, (wrapper, *others) if innermost else (*others, wrapper))
     return lambda: _set_wrappers(module, tuple(w for w in wrappers(module) if w is not wrapper))
+
+
+def with_forward(module: nn.Module, forward: Any, call: Any, args: Any, kwargs: Any) -> Any:
+    """``call(*args, **kwargs)``, in which ``forward`` runs once in place of the module's own."""
+    state = vars(module)
+    own = {"forward": state["forward"]} if "forward" in state else {}
+
+    def restore() -> None:
+        if state.get("forward") is once:
+            del state["forward"]
+            state.update(own)
+
+    def once(*args: Any, **kwargs: Any) -> Any:
+        restore()
+        return forward(*args, **kwargs)
+
+    try:
+        state["forward"] = once
+        return call(*args, **kwargs)
+    finally:
+        restore()
 
 
 def wrappers(module: nn.Module) -> tuple[Wrapper, ...]:

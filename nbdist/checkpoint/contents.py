@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from nbdist import comm
+from nbdist._torch import dynamo
 from nbdist.ps.tables import state as table_state
 from nbdist.sharding.state import JobState
 from nbdist.sharding.store import Slot
@@ -46,7 +47,8 @@ def state_without_tables(model: nn.Module) -> dict[str, Any]:
     """The model's ``state_dict`` with the parameters themselves, so that none is read."""
     token = table_state.omitted.set(True)
     try:
-        return model.state_dict(keep_vars=True)
+        with dynamo.originals(model):
+            return model.state_dict(keep_vars=True)
     finally:
         table_state.omitted.reset(token)
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from torch import Tensor
 
 from nbdist import comm
+from nbdist._torch import dynamo
 from nbdist.checkpoint import contents, drafts
 from nbdist.checkpoint.contents import Outline
 from nbdist.checkpoint.folder import CheckpointError, read_manifest, verify
@@ -99,7 +100,8 @@ def load(
 
     def set_objects(rest: dict[str, Any], states: Mapping[str, Any]) -> None:
         if rest:
-            job.model.load_state_dict(rest, strict=False)
+            with dynamo.originals(job.model):
+                job.model.load_state_dict(rest, strict=False)
         for name, target in targets.items():
             target.load_state_dict(states[name])
 

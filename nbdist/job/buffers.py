@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from nbdist import comm
-from nbdist._torch import autograd
+from nbdist._torch import autograd, dynamo
 from nbdist.traffic import Label
 
 
@@ -33,9 +33,11 @@ class Buffers:
         self.find(model)
 
     def find(self, model: nn.Module) -> None:
+        with dynamo.originals(model):
+            modules = list(model.named_modules())
         self._places = [
             (f"{prefix}.{name}".lstrip("."), autograd.own_buffers(module), name)
-            for prefix, module in model.named_modules()
+            for prefix, module in modules
             if not getattr(module, "_nbdist_table", False)
             for name in autograd.own_buffers(module).keys()  # noqa: SIM118 (TorchScript's is no dict)
         ]

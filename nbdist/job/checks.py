@@ -1,5 +1,6 @@
 """Refuse what a valid plan asks but no store can do. It needs no job, and changes nothing."""
 
+from nbdist._torch import dynamo
 from nbdist.job.survey import Survey, Target
 from nbdist.plan import Layout, PlanError, Resolved, Served
 from nbdist.ps.remote.caller import skeleton_of
@@ -51,7 +52,7 @@ def _check_staleness(found: Survey, new: Target) -> None:
 
 def _check_remote_modules(found: Survey, resolved: Resolved) -> None:
     for name, device in resolved.run.items():
-        module = found.model.get_submodule(name)
+        module = dynamo.original(found.model.get_submodule(name))
         try:
             if has_own_forward(module):
                 raise TypeError("its forward has been replaced")

@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from nbdist import comm
+from nbdist._torch import dynamo
 from nbdist.job import checks, completing, materialise, registry
 from nbdist.job.forward import Forward
 from nbdist.job.job import Job
@@ -37,6 +38,7 @@ def distribute(
     ``example`` is one trainer's batch, as a tuple of args or a dict of kwargs; without one, a plan
     with model axes is completed at the first forward. A job of the same ``name`` is closed.
     """
+    model = dynamo.original(model)
     _check_arguments(model, name)
     found, traced = survey(model, checked_optimizers(model, optimizer)), outline(example)
     first = target(found, plan, comm.world().workers, None)

@@ -1,7 +1,7 @@
 """What runs in place of ``model(...)``."""
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -37,6 +37,7 @@ class Forward:
         self.remove = calls.wrap(state.model, self)
         self._since_step = 0
         self._unwrap: list[Callable[[], None]] = []
+        self._recomputed: dict[torch.nn.Module, str] = {}
         self.example = example
         """The outline of a batch, for completing plans: the first that trains, else the first."""
         self._example_trains = example is not None
@@ -74,8 +75,12 @@ class Forward:
                 self._leave_pass()
         return output
 
-    def recompute(self, names: Iterable[str]) -> None:
+    def recompute(self, names: Sequence[str]) -> None:
         """From now on, backward recomputes these modules and no others."""
+        modules = recompute.called_modules(self.state.model, names)
+        if modules == self._recomputed:
+            return  # wrapping them anew would drop what has been compiled
+        self._recomputed = modules
         while self._unwrap:
             self._unwrap.pop()()
         self._unwrap = recompute.install(self.state.model, names)

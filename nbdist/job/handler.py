@@ -7,6 +7,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from nbdist._torch import dynamo
+from nbdist.job import compiling
 from nbdist.sharding import parameter, views
 from nbdist.sharding.gradient import Gradients
 from nbdist.sharding.precision import CastOf, overwritten
@@ -29,6 +31,8 @@ class SlotHandler:
     def whole(self) -> Tensor:
         state, slot, store = self.state, self.slot, self.slot.store
         state.check_open()
+        if callback := dynamo.get_callback():
+            compiling.warn_of_graph_break(slot, callback)
         if self.cast_dtype():
             return self._cast()
         watch = state.phase is None

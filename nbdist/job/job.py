@@ -11,10 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from nbdist import comm
+from nbdist._torch import dynamo
 from nbdist.job import checks, completing
 from nbdist.job.adoption import Adopter
 from nbdist.job.backward import Backward
 from nbdist.job.buffers import Buffers
+from nbdist.job.compiling import Compilation
 from nbdist.job.forward import Forward
 from nbdist.job.handler import SlotHandler
 from nbdist.job.kept import KeptAliases
@@ -60,8 +62,10 @@ class Job:
         self.agreement, self.curves, self.buffers = Agreement(), Log(), Buffers(found.model)
         self.backward = Backward(state, mesh_store, self.buffers)
         self.gradients = self.backward.gradients
+        self.compilation = Compilation(state)
+        hooks: Any = self.backward.add_joined, lambda: self.apply(self.plan)
         self.model_axes = axes = ModelAxes(
-            state, mesh_store, unsharded, self.backward.add_joined, lambda: self.apply(self.plan)
+            state, mesh_store, unsharded, self.compilation.scope, *hooks
         )
         self.kept = kept = KeptAliases(state, mesh_store, unsharded, self.gradients)
         around = self._prepare_forward, lambda: self.adopter.after_forward()
@@ -165,7 +169,8 @@ class Job:
         """Copies of the whole tensors on the CPU, under their original names."""
         self.state.check_open()
         self.refresh()
-        state = self.model.state_dict(keep_vars=True)
+        with dynamo.originals(self.model):
+            state = self.model.state_dict(keep_vars=True)
         copies: dict[int, Tensor] = {}
         for name, value in state.items():
             if isinstance(value, Tensor):
@@ -308,6 +313,7 @@ class Job:
         """After `end`: leave the model and the optimizer to themselves."""
         self.forward.recompute(())
         self.forward.remove()
+        self.compilation.remove()
         if self.stepper:
             self.stepper.remove()
         for slot in self.state.intercepted:
@@ -349,6 +355,7 @@ class Job:
     def _rehook(self, new: Target) -> None:
         self.model_axes.arrange(new)
         self.forward.recompute(new.resolved.recompute)
+        self.compilation.arrange()
         if self.stepper:
             self.stepper.mark_held_state()
         if self.info is not None:
@@ -356,6 +363,7 @@ class Job:
 
     def _hook_members(self) -> None:
         self.buffers.find(self.model)
+        self.compilation.arrange()
         self.backward.install()
 
     def _store_for(self, slot: Slot, placement: Placement) -> Store:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from nbdist import spmd
 from nbdist._torch import autograd
+from nbdist._torch.compiler import CompileScope
 from nbdist.job.survey import Target
 from nbdist.sharding import coordinator, parameter
 from nbdist.sharding.coordinator import Priority, Request, Service
@@ -28,11 +29,12 @@ class ModelAxes:
         state: JobState,
         mesh_store: MeshStore,
         unsharded: UnshardedCache,
+        scope: CompileScope,
         add_grad: Callable[[Slot, Tensor], None],
         complete: Callable[[], None],
     ) -> None:
         self._state, self._store, self._unsharded = state, mesh_store, unsharded
-        self._add_grad, self._complete = add_grad, complete
+        self._scope, self._add_grad, self._complete = scope, add_grad, complete
         self._slots: dict[str, Slot] = {}
         self.behind = False
         """Whether the model has changed in a way that the job has not yet taken in."""
@@ -88,8 +90,15 @@ class ModelAxes:
                 self._complete()
                 return self.start_forward()
             resolved, completion = self._target.resolved, self._target.completion
+            buckets = self._store.buckets
             self.executor = spmd.Executor(
-                state.model, resolved, completion, self._tile, coordinator.among
+                state.model,
+                resolved,
+                completion,
+                self._tile,
+                coordinator.among,
+                scope=self._scope,
+                buckets=buckets.tiles if buckets.reshards_after_forward else None,
             )
         return self.executor
 

@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from nbdist import spmd
+from nbdist._torch import dynamo
 from nbdist._torch.optimizers import is_patched
 from nbdist.plan import Layout, ParamInfo, Placement, Plan, PlanError, Resolved, Workers, resolve
 from nbdist.ps import optimizers
@@ -70,9 +71,11 @@ def survey(
     reaches = known or {one: "model" if is_patched(one) else optimizers.reach(one) for one in every}
     holders = {key: one for one in every for key in _parameter_ids(one)}
     reach_of = {key: reaches[one] for key, one in holders.items()}
-    modules = dict(model.named_modules(remove_duplicate=False))
+    with dynamo.originals(model) as model:
+        modules = dict(model.named_modules(remove_duplicate=False))
+        named = list(model.named_parameters(remove_duplicate=False))
     names: dict[int, tuple[nn.Parameter, list[str]]] = {}
-    for name, param in model.named_parameters(remove_duplicate=False):
+    for name, param in named:
         names.setdefault(id(param), (param, []))[1].append(name)
     infos, owners = [], []
     for param, aliases in names.values():

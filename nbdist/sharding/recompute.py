@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from nbdist._torch import autograd, calls, tracing
+from nbdist._torch import autograd, calls, dynamo, tracing
 
 _CONTAINERS = nn.ModuleList, nn.ModuleDict
 _SCALARS = frozenset({type(None), bool, int, float, str})
@@ -26,7 +26,7 @@ def called_modules(model: nn.Module, names: Iterable[str]) -> dict[nn.Module, st
     """The named modules. A list or dict of modules is never called, so it stands for its items."""
     found: dict[nn.Module, str] = {}
     for name in names:
-        module = model.get_submodule(name)
+        module = dynamo.original(model.get_submodule(name))
         if isinstance(module, _CONTAINERS) and type(module).forward is nn.Module.forward:
             children = (f"{name}.{child}" for child, _ in module.named_children())
             found |= called_modules(model, children)

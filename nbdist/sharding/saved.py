@@ -1,7 +1,8 @@
 """Keep gathered parameters out of the autograd graph: backward gathers them again."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -16,6 +17,34 @@ from nbdist.sharding.unsharded import UnshardedCache
 from nbdist.sharding.views import ParameterView, plain
 
 Gathered = tuple[Slot, Tensor]
+
+
+class _SavedTogether:
+    """The tiles that one compiled region has saved.
+
+    Its backward wants all at once, in an order of the compiler's. They are gathered last to first,
+    as eager code would, so that no bucket has left the window before its tiles are taken.
+    """
+
+    def __init__(self) -> None:
+        self.saves: Counter[Slot] = Counter()
+        self._left: dict[Slot, list[Tensor]] = {}
+
+    def take(self, slot: Slot, gather: Callable[[Slot], Tensor]) -> Tensor:
+        if not self._left.get(slot):
+            order = sorted(self.saves, key=lambda one: -one.index)
+            self._left = {one: [gather(one)] * self.saves[one] for one in order}
+        return self._left[slot].pop()
+
+
+@contextmanager
+def together(state: JobState) -> Iterator[None]:
+    """Backward is to gather at once all the tiles that are saved inside."""
+    before, state.saved_together = state.saved_together, _SavedTogether()
+    try:
+        yield
+    finally:
+        state.saved_together = before
 
 
 def regathering(
@@ -50,17 +79,21 @@ def regathering(
                 found = _cast_from(tensor, owner)
                 slot = found and found[0]
             if slot and found and store.is_tile(*found) and not _is_lazy(tensor):
-                return regather, slot, dtype, tensor.shape, tensor.stride(), offset
+                if (group := state.saved_together) is not None:
+                    group.saves[slot] += 1
+                return regather, slot, group, dtype, tensor.shape, tensor.stride(), offset
         return _checked, tensor.detach(), autograd.version(tensor)
 
-    def regather(slot: Slot, dtype: torch.dtype, *view: Any) -> Tensor:
+    def regather(
+        slot: Slot, group: _SavedTogether | None, dtype: torch.dtype, *view: Any
+    ) -> Tensor:
         state.check_open()
         if state.version != version or state.updated_since(slot, updates):
             raise RuntimeError(
                 f"{slot.name} was updated or moved after the forward that this backward "
                 "belongs to. Run the forward again."
             )
-        tile = store.tile(slot)
+        tile = store.tile(slot) if group is None else group.take(slot, store.tile)
         return (tile if tile.dtype is dtype else tile.to(dtype)).as_strided(*view)
 
     return torch.autograd.graph.saved_tensors_hooks(pack, _unpack)

@@ -47,6 +47,8 @@ class JobState:
     """How many calls of the model are running."""
     called: bool = False
     """Whether the model itself has been called, and not only its submodules."""
+    saved_together: Any = None
+    """While a compiled region runs, what `saved.together` has made for it."""
     sync: bool = True
     """False under `Job.no_sync`."""
     unsynced: int = 0

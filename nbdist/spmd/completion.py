@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from nbdist._torch import tracing
+from nbdist._torch import dynamo, tracing
 from nbdist.plan import Layout, Mesh, Resolved, Served, Split
 from nbdist.plan.errors import literal, suggest
 from nbdist.spmd.choices import Need
@@ -286,8 +286,8 @@ def complete(
     parameters: dict[str, Meta] = {}
     names: dict[int, str] = {}
     aliases = {}
-    with tracing.unintercepted():
-        for alias, parameter in model.named_parameters(remove_duplicate=False):
+    with tracing.unintercepted(), dynamo.originals(model) as plain:
+        for alias, parameter in plain.named_parameters(remove_duplicate=False):
             aliases[alias] = names.setdefault(id(parameter), alias)
             if aliases[alias] == alias:
                 parameters[alias] = Meta.of(parameter)

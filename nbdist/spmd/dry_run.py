@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nbdist._torch import tracing
+from nbdist._torch import dynamo, tracing
 from nbdist.plan import ForwardPolicy
 from nbdist.sharding import parameter, precision, recompute
 from nbdist.spmd.example import Example
@@ -66,8 +66,8 @@ class DryRun:
         self._dtype = getattr(torch, policy.param_dtype) if policy.param_dtype else None
         self.values: dict[str, Tensor] = {}
         self.stand_ins: dict[int, Tensor] = {}
-        with _own_generators(device), torch.inference_mode(False):
-            for name, original in model.named_parameters():
+        with _own_generators(device), torch.inference_mode(False), dynamo.originals(model) as plain:
+            for name, original in plain.named_parameters():
                 with tracing.unintercepted():
                     shape, dtype = original.shape, original.dtype
                 dtype = self._dtype if name in policy.cast else dtype

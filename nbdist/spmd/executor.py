@@ -6,15 +6,16 @@ import struct
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from functools import lru_cache
+from contextlib import contextmanager, nullcontext
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from nbdist import comm
-from nbdist._torch import tracing
+from nbdist._torch import dynamo, tracing
+from nbdist._torch.compiler import Compiler, CompileScope
 from nbdist.plan import Resolved
 from nbdist.spmd import checks
 from nbdist.spmd.completion import Completion, place_of
@@ -55,6 +56,8 @@ class Executor:
     each other through ``share``, so that a job can serve their gathers meanwhile. With ``check``,
     or NBDIST_CHECK_LAYOUTS=1, every result and gradient is compared between its replicas.
     ``fallbacks`` lists what has run unsplit so far, and ``lowered`` counts the programs made.
+    A tape is compiled if ``scope`` says that code which it recorded was; ``buckets`` has the bucket
+    of each tile that backward gathers again.
     """
 
     def __init__(
@@ -65,7 +68,10 @@ class Executor:
         tile: Callable[[str], Tensor],
         share: Share | None = None,
         check: bool | None = None,
+        scope: CompileScope | None = None,
+        buckets: Mapping[str, int] | None = None,
     ) -> None:
+        self.scope, self._buckets = scope or CompileScope(), buckets or {}
         rank = comm.world().rank
         assert rank is not None, "only trainers run the model"
         self.place, self.layouts, self.tile = (
@@ -99,7 +105,10 @@ class Executor:
     def record(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         assert self._recorded is not None
         forward = _ForwardPass(self, self._recorded.device)
-        return forward.tie(Recorder(self._recorded, forward).call(function, *args, **kwargs))
+        self.scope.take()
+        with dynamo.uncompiled(self.scope.notice):
+            result = Recorder(self._recorded, forward).call(function, *args, **kwargs)
+        return forward.tie(result)
 
     def report(self, fallback: Fallback) -> None:
         if fallback not in self.fallbacks:
@@ -159,11 +168,24 @@ class Executor:
             _remember(self._programs, (digest, owners), program)
         return self._programs[digest, owners]
 
-    def run(self, program: Program, inputs: Any, device: torch.device, seed: int) -> list[Tensor]:
+    def run(
+        self,
+        program: Program,
+        inputs: Any,
+        device: torch.device,
+        seed: int,
+        compiler: Compiler | None,
+        reached: set[int],
+    ) -> list[Tensor]:
         inspect = None if program in self._checked else checks.check_shapes
-        inspect = checks.check_replicas if self.check else inspect
-        with _seeding(device, hash((seed, program.owners)), program.graph.random) as reseed:
-            results = program.run(inputs, self.tile, device, reseed, inspect)
+        if self.check:
+            inspect, compiler = checks.check_replicas, None
+        steps = program.prepare(compiler, self._buckets)
+        with (
+            _seeding(device, hash((seed, program.owners)), program.graph.random) as reseed,
+            nullcontext() if compiler is None else dynamo.compiling(),
+        ):
+            results = program.run(steps, inputs, self.tile, device, reseed, inspect, reached)
         self._checked.add(program)
         return results
 
@@ -211,8 +233,10 @@ class _ForwardPass:
             self._token = self._anchor = torch.empty(0, device=device, requires_grad=True)
         self._round: Round | None = None
         self._diverged = False
+        self._compiler: Compiler | None = None
 
     def run(self, graph: Graph, inputs: Mapping[int, Tensor], barrier: str | None) -> list[Tensor]:
+        self._compiler = self._executor.scope.take()
         if not graph.outputs and barrier is None:
             return []
         outputs, barriers = self._play(graph, inputs, barrier)
@@ -237,12 +261,11 @@ class _ForwardPass:
         with torch.set_grad_enabled(any(program.differentiable for program in programs.all)):
             own = [inputs[source.value] for source in graph.inputs]
             pooled = GatherInputs.apply(programs, self._anchor, *own) if any(programs.sizes) else ()
-            results = []
-            for program, ours in zip(
-                programs.all, by_program(programs, pooled, "inputs"), strict=True
-            ):
-                results += executor.run(program, ours, self._device, seed)
-            self._round = Round(programs, tag, executor.share)
+            results, reached = [], [set[int]() for _ in programs.all]
+            parts = zip(programs.all, by_program(programs, pooled, "inputs"), reached, strict=True)
+            for program, ours, used in parts:
+                results += executor.run(program, ours, self._device, seed, self._compiler, used)
+            self._round = Round(programs, tag, executor.share, reached)
             *outputs, token = ScatterOutputs.apply(self._round, self._token, *results)
         self._token = token if token.requires_grad else self._token
         return outputs, barriers
@@ -266,5 +289,9 @@ class _ForwardPass:
     def report(self, fallback: Fallback) -> None:
         self._executor.report(fallback)
 
-    def again(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return self._executor.record(function, *args, **kwargs)
+    def repeating(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return partial(self._again, self._executor.scope.current, function)
+
+    def _again(self, compiler: Compiler | None, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with self._executor.scope.within(compiler):
+            return self._executor.record(function, *args, **kwargs)

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from nbdist._torch.comm import untraced
 from nbdist.plan import Layout
 from nbdist.plan.layout import Ranges
 from nbdist.spmd.cuts import Cuts
@@ -143,10 +144,10 @@ class Compute(Instruction):
             mesh.count(self.summed),
             mesh.index(self.place.position, self.summed),
         )
-        self._apart = self.forms[0].join == STACKED
+        self.apart = self.forms[0].join == STACKED
         self.own_sum = rule.partial if summed else None
         empty = {label for label in self.cuts if not self.ranges(label)}
-        self._idle = bool(empty - set(summed) if self.own_sum else empty)
+        self.idle = bool(empty - set(summed) if self.own_sum else empty)
         self.deferred = False  # whether a later step does the sum
         self.stacked: tuple[bool, ...] = ()  # which operands hold a batch for each trainer
 
@@ -157,7 +158,7 @@ class Compute(Instruction):
 
     @cached_property
     def shapes(self) -> list[tuple[int, ...]]:
-        return [shape[self._apart :] for shape in self.local_shapes]
+        return [shape[self.apart :] for shape in self.local_shapes]
 
     @cached_property
     def piece(self) -> int:
@@ -182,7 +183,7 @@ class Compute(Instruction):
     def collectives(self, backward: bool) -> list[Collective]:
         if backward or self.parts == 1 or self.deferred:
             return []
-        return [self._reduction] * (self.batches if self._apart else 1)
+        return [self._reduction] * (self.batches if self.apart else 1)
 
     def sum(self, partial: Tensor) -> Tensor:
         if self.deferred:
@@ -198,12 +199,12 @@ class Compute(Instruction):
     @cached_property
     def function(self) -> Callable[..., Any]:
         """For most ops it is PyTorch's own function, with no Python around it."""
-        if self._apart:
+        if self.apart:
             return self._each_batch
-        return self._once if self._idle or self.parts > 1 or self.own_sum else self._kernel
+        return self._once if self.idle or self.parts > 1 or self.own_sum else self.kernel
 
     @cached_property
-    def _kernel(self) -> Callable[..., Any]:
+    def kernel(self) -> Callable[..., Any]:
         local = self.own_sum or self.op.signature.rule.local
         return self.op.bound(MethodType(local, self) if local else self.op.entry.function)
 
@@ -215,14 +216,14 @@ class Compute(Instruction):
 
     def _once(self, *tensors: Tensor) -> Sequence[Tensor]:
         bias = self.op.signature.bias
-        if self._idle:
+        if self.idle:
             return self._nothing(tensors)
         if self.own_sum is not None:
-            return (self._kernel(*tensors),)
+            return (self.kernel(*tensors),)
         if self.part and bias is not None:
             # Only the first part adds the bias, but all of them get its gradient.
             tensors = tuple(t - t.detach() if i == bias else t for i, t in enumerate(tensors))
-        result = self._kernel(*tensors)
+        result = self.kernel(*tensors)
         if self.parts > 1:
             return (self.sum(result),)
         return (result,) if self.op.pack is None else result  # type: ignore[no-any-return]
@@ -257,6 +258,7 @@ class _SumGradientFunction(torch.autograd.Function):
         return tensor.view_as(tensor)
 
     @staticmethod
+    @untraced
     def backward(ctx: Any, grad: Tensor | None) -> Any:
         return None if grad is None else _reduced(grad, ctx.step.reduction, ctx.step.dtype), None
 
@@ -269,6 +271,7 @@ class _ReshardFunction(torch.autograd.Function):
         return step.way(False).start(tensor)()
 
     @staticmethod
+    @untraced
     def backward(ctx: Any, grad: Tensor | None) -> Any:
         return None if grad is None else ctx.step.way(True).start(grad)(), None
 
@@ -285,6 +288,7 @@ class _Zeros(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
+    @untraced
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
         used = any(grad is not None for grad in grads)
         pairs = zip(ctx.saved_tensors, ctx.needs_input_grad[1:], strict=True)

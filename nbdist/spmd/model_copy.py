@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nbdist._torch import tracing
+from nbdist._torch import dynamo, tracing
 
 
 def copy_model(
@@ -34,6 +34,8 @@ class _Copier:
             return self._copies[id(value)]
         if isinstance(value, Tensor):
             return self._note(value, self._convert(value))
+        if (inner := dynamo.original(value)) is not value:
+            return self.copy(inner)
         if isinstance(value, nn.Module) and not isinstance(value, torch.jit.ScriptModule):
             return self._module(value)
         if isinstance(value, dict | list):
@@ -44,6 +46,8 @@ class _Copier:
             return copied
         if type(value) in (tuple, set):
             return type(value)(map(self.copy, value))
+        if (plain := dynamo.uncompiled_function(value)) is not value:
+            return self.copy(plain)
         if isinstance(value, MethodType):
             return MethodType(self.copy(value.__func__), self.copy(value.__self__))
         if type(value) is partial:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from nbdist._torch.compiler import Compiler
 from nbdist.plan import Layout
 from nbdist.spmd.choices import Choice, Need, choose
 from nbdist.spmd.cuts import canonical
@@ -25,6 +26,7 @@ from nbdist.spmd.instructions import (
     Reshard,
     SumGradient,
 )
+from nbdist.spmd.segments import Segment, segmented
 from nbdist.spmd.transfers import Collective, MeshPosition, Ownership, Transfer
 from nbdist.traffic import Label
 
@@ -70,6 +72,7 @@ class Program:
         self.steps = fuse(self.steps, self.results)
         self.exits = [self._exit(value) for value in graph.outputs]
         self.differentiable = any(node.op.differentiable for node in graph.live)
+        self._instructions: dict[Compiler | None, list[tuple[Any, ...]]] = {}
 
     def _emit(self, step: Instruction, slot: int, key: Any) -> int:
         """Add a step that converts ``slot``, unless an earlier op has needed the same."""
@@ -159,18 +162,28 @@ class Program:
     def _usual(self) -> Context:
         return self.graph.live[0].op.context._replace(grad=self.differentiable)
 
-    @cached_property
-    def _instructions(self) -> list[tuple[Any, ...]]:
+    def prepare(self, compiler: Compiler | None, buckets: Mapping[str, int]) -> list[Any]:
+        """What `run` takes, to run eagerly or compiled. ``buckets`` is as for `segmented`."""
+        if compiler not in self._instructions:
+            steps = self.steps
+            if compiler is not None:
+                outputs, metas = enumerate(self.graph.outputs), self.graph.metas
+                trained = frozenset(at for at, value in outputs if metas[value].requires_grad)
+                steps = segmented(steps, self.results, trained, self._usual, compiler, buckets)
+            self._instructions[compiler] = self._annotated(steps)
+        return self._instructions[compiler]
+
+    def _annotated(self, steps: Sequence[Instruction]) -> list[tuple[Any, ...]]:
         """Each step, with all that `run` needs of it worked out beforehand.
 
         That is its function, unless it has modes or a seed of its own, and the slots that it reads,
         that it writes, and that nothing needs after it.
         """
         needed, found = set(self.results), []
-        for step in reversed(self.steps):
+        for step in reversed(steps):
             spent = tuple({*step.reads, *step.writes} - needed)
             needed.update(step.reads)
-            special = isinstance(step, Fetch) or (
+            special = isinstance(step, Fetch | Segment) or (
                 isinstance(step, Compute)
                 and (step.op.context != self._usual or step.op.signature.rule.random)
             )
@@ -179,24 +192,31 @@ class Program:
 
     def run(
         self,
+        instructions: Sequence[tuple[Any, ...]],
         inputs: Sequence[Tensor],
         tile: Callable[[str], Tensor],
         device: torch.device,
         reseed: Callable[[int, int], None],
         inspect: Callable[[Instruction, Sequence[Tensor]], None] | None,
+        reached: set[int],
     ) -> list[Tensor]:
+        """Backward is to fill ``reached`` with the positions of the results that get a gradient."""
         slots: list[Any] = [None] * self._slots
         for source, tensor in zip(self.graph.inputs, inputs, strict=True):
             slots[source.value] = tensor
         draws = count()  # a checkpoint's two runs agree on this, if not on the values' numbers
         read = slots.__getitem__
         with _modes(device, *self._usual):
-            for step, function, reads, writes, spent in self._instructions:
+            for step, function, reads, writes, spent in instructions:
                 try:
                     if function is not None:
                         results = function(*map(read, reads))
                     elif type(step) is Fetch:
                         results = tile(step.name)
+                    elif type(step) is Segment:
+                        context = step.context
+                        with nullcontext() if context == self._usual else _modes(device, *context):
+                            results = step.run(list(map(read, reads)), reached)
                     else:
                         if step.op.signature.rule.random:
                             reseed(next(draws), step.piece)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from nbdist._torch import dynamo
 from nbdist.plan import Layout, Plan, PlanError
 from nbdist.spmd.example import abstract, outline
 from nbdist.spmd.propagate import Propagation, Spread
@@ -60,7 +61,9 @@ def _dense(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
         if getattr(module, "_nbdist_eager", False) or getattr(module, "sparse", False) is True
         for parameter in module.parameters()
     }
-    return ((n, p) for n, p in model.named_parameters() if p.ndim and id(p) not in apart)
+    with dynamo.originals(model) as plain:
+        named = list(plain.named_parameters())
+    return ((n, p) for n, p in named if p.ndim and id(p) not in apart)
 
 
 def _pairs(model: nn.Module, example: Any) -> tuple[dict[str, Layout], Propagation]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from nbdist._torch import tracing
+from nbdist._torch import dynamo, tracing
 from nbdist.plan import ForwardPolicy, Layout, PlanError, Resolved
 from nbdist.plan.errors import literal
 from nbdist.spmd.rules.shapes import pin
@@ -58,9 +58,10 @@ class RecordedModel:
         self.casts: dict[str | None, torch.dtype] = {
             name: getattr(torch, policy.param_dtype or "") for name in policy.cast
         }
-        self._parameters = dict(model.named_parameters())  # held, so that their ids stay theirs
+        with dynamo.originals(model):
+            self._parameters = dict(model.named_parameters())  # held, so that their ids stay theirs
+            modules = dict(model.named_modules(remove_duplicate=False))
         self.names = {id(parameter): name for name, parameter in self._parameters.items()}
-        modules = dict(model.named_modules(remove_duplicate=False))
         self.modules = {id(module): name for name, module in reversed(modules.items())}
         self._eager = [
             module

@@ -73,8 +73,8 @@ class Runner(Protocol):
 
     def report(self, fallback: Fallback) -> None: ...
 
-    def again(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Record and run a checkpointed ``function`` during the backward pass."""
+    def repeating(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """What records and runs a checkpointed ``function`` during the backward pass."""
 
 
 class Recorder(TorchFunctionMode):
@@ -91,7 +91,7 @@ class Recorder(TorchFunctionMode):
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Call ``function``. Afterwards every tensor that it made is a plain one."""
         wrappers = self.recorded.wrappers(self._eager_module, lambda: self.paused)
-        with listening.listening(self), tracing.wrapping(wrappers), tracing.uncompiled(), self:
+        with listening.listening(self), tracing.wrapping(wrappers), self:
             result = function(*args, **kwargs)
         self.flush(END_OF_FORWARD)
         return result
@@ -321,7 +321,7 @@ class Recorder(TorchFunctionMode):
     def reentrant(self, apply: Callable[..., Any], function: Any, *args: Any) -> Any:
         self.flush("the start of a checkpoint")
         with self._pause():
-            return apply(partial(self.runner.again, function), *args)
+            return apply(self.runner.repeating(function), *args)
 
     def checkpoint(self, start: Any, function: Any) -> Generator[None, Any, None]:
         """Called for each checkpoint, so that its ops run inside it and are recorded again."""
@@ -329,7 +329,7 @@ class Recorder(TorchFunctionMode):
             yield from start(function)
             return
         self.flush("the start of a checkpoint")
-        steps = start(partial(self.runner.again, function))
+        steps = start(self.runner.repeating(function))
         with (
             set_checkpoint_early_stop(False),
             self._pause(),

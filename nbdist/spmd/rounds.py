@@ -101,11 +101,15 @@ def by_program(programs: ProgramSet, items: Sequence[Any], end: str) -> list[Seq
 
 @dataclass
 class Round:
-    """``tag`` is equal on all trainers. ``watched`` outputs get only part of their gradient."""
+    """``tag`` is equal on all trainers. ``watched`` outputs get only part of their gradient.
+
+    Backward notes in ``reached``, for each program, which of its outputs any trainer's loss uses.
+    """
 
     programs: ProgramSet
     tag: bytes
     share: Share
+    reached: Sequence[set[int]]
     watched: list[tuple[str, Any, Mapping[int, Any]]] = field(default_factory=list)
 
 
@@ -139,11 +143,13 @@ class ScatterOutputs(torch.autograd.Function):
         if not all(one.startswith(round.tag) for one in messages):
             raise RuntimeError(OUT_OF_STEP.format("another is not in this backward pass"))
         waits: list[Any] = []
-        for program in programs.all:
+        for program, reached in zip(programs.all, round.reached, strict=True):
+            reached.clear()
             for index, transfer in enumerate(program.exits):
                 if not any(messages[owner][len(round.tag) + index] for owner in program.owners):
                     waits.append(None)
                     continue
+                reached.add(index)
                 grad = own[index] if program is programs.own else None
                 if grad is None:
                     shape = (int(program is programs.own), *transfer.shape[1:])

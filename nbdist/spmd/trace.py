@@ -4,6 +4,7 @@ import traceback
 from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -160,6 +161,9 @@ class _RecordedRun(DryRun):
 
     def again(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return _DryRecorder(self.recorded, self).call(function, *args, **kwargs)
+
+    def repeating(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return partial(self.again, function)
 
     def backward(self, roots: list[Tensor]) -> None:
         self.recomputing = True

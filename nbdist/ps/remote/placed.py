@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nbdist._torch import autograd
+from nbdist._torch import autograd, dynamo
 from nbdist.plan import Resolved
 from nbdist.ps.dense.block_server import block_server_key
 from nbdist.ps.dense.tensor import ServedTensor
@@ -40,7 +40,9 @@ class PlacedModules:
         self.close()
         self._slots = {id(slot.param): slot for slot in self._job.slots}
         for name, device in resolved.run.items():
-            self._callers.append(Caller(self._job.model.get_submodule(name), name, device, self))
+            self._callers.append(
+                Caller(dynamo.original(self._job.model.get_submodule(name)), name, device, self)
+            )
             divert(self._callers[-1])
 
     def reset(self) -> None:
