@@ -105,6 +105,34 @@ def test_clipping_passes_a_registered_subclass_to_foreach_ops():
     assert autograd.foreach_norm in seen
 
 
+def test_optimizers_may_use_foreach_ops_on_a_registered_class():
+    from torch.optim.optimizer import _default_to_fused_or_foreach
+
+    class OnGpu(nn.Parameter):
+        device = torch.device("cuda")
+
+    params = [OnGpu(torch.ones(1))]
+    assert _default_to_fused_or_foreach(params, False) == (False, False)
+    autograd.support_foreach_steps(OnGpu)
+    assert _default_to_fused_or_foreach(params, False) == (False, True)
+
+
+def test_a_leaf_s_hooks_and_final_callbacks_are_no_backward_op():
+    leaf, seen = torch.ones(1, requires_grad=True), {}
+
+    def note(where):
+        return lambda *_: seen.update({where: autograd.in_backward_op()})
+
+    leaf.register_hook(note("before"))
+    leaf.register_post_accumulate_grad_hook(note("after"))
+    output = leaf * 2
+    output.grad_fn.register_prehook(note("op"))
+    output.register_hook(lambda _: autograd.after_backward(note("end")))
+    output.backward()
+    assert seen == {"op": True, "before": False, "after": False, "end": False}
+    assert not autograd.in_backward_op()
+
+
 def test_the_fused_ops_on_lists():
     tensors = [torch.zeros(2, dtype=torch.uint8)]
     autograd.foreach_copy_(tensors, [torch.tensor([1, 2], dtype=torch.uint8)])
