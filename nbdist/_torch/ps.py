@@ -1,5 +1,6 @@
 """Private parts of autograd, modules and optimizers that servers rely on."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -29,6 +30,13 @@ def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
 
 def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
     return module._parameters
+
+
+def override_default_group(find: Callable[[], Any]) -> None:
+    """From now on `torch.distributed` takes ``find()`` for its default group, unless it is None."""
+    world: Any = torch.distributed.distributed_c10d._World
+    usual = world.default_pg
+    world.default_pg = property(lambda self: find() or usual.fget(self), usual.fset)
 
 
 def bare_step(optimizer: Any) -> None:

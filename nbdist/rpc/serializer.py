@@ -141,7 +141,7 @@ class ObjectSplitter(Packer):
         super().__init__(in_band=True)
         self.tensors: list[Any] = []
         self.seen: dict[int, Any] = {}
-        """The objects that were met, other than the shared ones, by their ids."""
+        """By their ids, the objects that went by value: not shared ones, or importable code."""
         self._numbers: dict[int, int] = {}
         self._emptied, self._tensor = set(map(id, emptied)), sys.modules["torch"].Tensor
         self._shared = shared
@@ -149,7 +149,8 @@ class ObjectSplitter(Packer):
     def persistent_id(self, obj: Any) -> int | str | None:
         if id(obj) in self._shared:
             return str(self._shared[id(obj)])
-        self.seen[id(obj)] = obj
+        if not isinstance(obj, type | types.FunctionType):
+            self.seen[id(obj)] = obj
         if not isinstance(obj, self._tensor):
             return None
         if self._numbers.setdefault(id(obj), len(self.tensors)) == len(self.tensors):
@@ -157,7 +158,11 @@ class ObjectSplitter(Packer):
         return self._numbers[id(obj)]
 
     def reducer_override(self, obj: Any) -> Any:
-        return (type(obj), ()) if id(obj) in self._emptied else super().reducer_override(obj)
+        reduced = (type(obj), ()) if id(obj) in self._emptied else super().reducer_override(obj)
+        is_code = isinstance(obj, type | types.FunctionType)
+        if is_code and reduced is not NotImplemented and obj.__module__ != "builtins":
+            self.seen[id(obj)] = obj
+        return reduced
 
 
 class _MessageSplitter(pickle.Pickler):

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
@@ -50,3 +52,13 @@ def test_a_bare_step_updates_and_keeps_the_optimizers_own_hooks():
     optimizer.register_step_post_hook(lambda *_: calls.append("own"))
     private.bare_step(optimizer)
     assert param.item() == 0.5 and calls == ["own"]
+
+
+def test_the_default_group_can_be_overridden(monkeypatch):
+    world, found = torch.distributed.distributed_c10d._World, [None]
+    monkeypatch.setattr(world, "default_pg", world.default_pg)
+    before = torch.distributed.is_initialized()
+    private.override_default_group(lambda: found[0])
+    assert torch.distributed.is_initialized() == before
+    found[0] = SimpleNamespace(rank=lambda: 3, size=lambda: 5)
+    assert (torch.distributed.get_rank(), torch.distributed.get_world_size()) == (3, 5)

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from nbdist import comm, ps
+from nbdist import ps
 from nbdist._torch import autograd
 from nbdist._torch import ps as private
 from nbdist.ps import wire
 from nbdist.ps.pinned import upload
-from nbdist.ps.remote.replica import ModuleReplica
-from nbdist.rpc import serializer
+from nbdist.ps.remote import surroundings
+from nbdist.ps.remote.mirror import NO_CHANGES, Changes, Mirror
+from nbdist.ps.remote.replica import Effects, ModuleReplica, describe, receive
 
 if TYPE_CHECKING:
     from nbdist.ps.remote.caller import Caller, Deployment
@@ -26,18 +28,16 @@ class PendingForward:
     """A forward that is under way. Leave its inputs unchanged until `wait` returns."""
 
     def __init__(
-        self, caller: Caller, deployment: Deployment, number: int, args: Any, kwargs: Any
+        self, caller: Caller, deployment: Deployment, changes: Changes, args: Any, kwargs: Any
     ) -> None:
-        self._call = call = _Call(caller, deployment, number)
-        # Such as a weight that the module's own pre-forward hook has just computed.
-        derived = {
-            name: value
-            for name, value in vars(caller.module).items()
-            if isinstance(value, Tensor) and value.requires_grad
-        }
-        structure, self._inputs = serializer.split((args, kwargs, derived))
+        self._call = call = _Call(caller, deployment, next(deployment.numbers))
         self._grad_enabled = torch.is_grad_enabled()
         self._result: list[Any] = []
+        self._error: Exception | None = None
+        self._given = Mirror(hosting=False, outer=deployment.mirror)
+        self._given.root += args, tuple(kwargs.items())
+        arguments = self._given.changes()
+        self._inputs = [*changes.tensors, *arguments.tensors]
         kind = call.here.type
         autocast = str(torch.get_autocast_dtype(kind)).removeprefix("torch.")
         modes = (
@@ -47,25 +47,15 @@ class PendingForward:
             autograd.in_backward(),
             caller.owner.cast_dtypes(deployment.params) if caller.owner else [],
         )
-        tensors = [(t, t.requires_grad, t.is_cpu and kind != "cpu") for t in self._inputs]
+        sent = [(one.outline, describe(one.tensors, call.here)) for one in (changes, arguments)]
         finished = [deployment.finished.pop() for _ in range(len(deployment.finished))]
-        try:
-            changes = deployment.mirror.changes()
-            self._reply = deployment.handle.call(
-                ModuleReplica.forward,
-                number,
-                call.step,
-                finished,
-                changes,
-                structure,
-                tensors,
-                modes,
-            )
-        except BaseException:
-            call.failed()
-            raise
-        call.record("activation", "forward", ":input", tensors, outgoing=True)
-        call.record("other", "forward", "", changes, outgoing=True)
+        overlapping = bool(deployment.pending)
+        self._reply = deployment.handle.call(
+            ModuleReplica.forward, call.number, call.step, finished, *sent, modes, overlapping
+        )
+        deployment.pending.append(self)
+        call.record("activation", "forward", ":input", sent[1][1], outgoing=True)
+        call.record("other", "forward", "", sent[0][1], outgoing=True)
 
     def done(self) -> bool:
         """Whether `wait` would return at once."""
@@ -73,30 +63,43 @@ class PendingForward:
 
     def wait(self) -> Any:
         """What the module returned, attached to the autograd graph of its inputs."""
+        pending = self._call.deployment.pending
+        while self in pending:
+            pending[0].finish()
         if not self._result:
-            self._result.append(self._finish())
+            raise self._error or RuntimeError("This forward was interrupted. Start it again.")
         return self._result[0]
 
     result = wait
 
-    def _finish(self) -> Any:
-        call = self._call
+    def finish(self) -> None:
+        """Take the reply, in the order of the calls. An error is kept for `wait`."""
         try:
-            structure, described, changes = self._reply.result(f"the forward of {call.caller.name}")
-        except BaseException:
-            call.failed()
-            raise
-        call.deployment.mirror.apply(changes, call.here)
-        call.record("activation", "forward", ":output", described, outgoing=False)
-        call.record("other", "forward", "", changes, outgoing=False)
-        outputs = [
-            t.clone() if stays else upload(t, call.here, copy=True) for t, _, stays in described
-        ]
+            with torch.set_grad_enabled(self._grad_enabled):
+                self._result.append(self._take_reply())
+        except BaseException as error:
+            self._call.caller.drop(self._call.deployment)
+            if not isinstance(error, Exception):
+                raise
+            self._error = error
+        finally:
+            self._call.deployment.pending.remove(self)
+
+    def _take_reply(self) -> Any:
+        call = self._call
+        reply = self._reply.result(f"the forward of {call.caller.name}")
+        effects, (outline, of_arguments), (structure, results), feeding = reply
+        call.record("activation", "forward", ":output", results, outgoing=False)
+        call.record("other", "forward", "", of_arguments, outgoing=False)
+        described = [*effects[0][1], *of_arguments, *results]
+        outputs = receive(described, call.here)
         wanted = [differentiable for _, differentiable, _ in described]
         if self._grad_enabled and any(wanted):
-            with torch.enable_grad():
-                outputs = call.attach(self._inputs, outputs, wanted)
-        return serializer.join(structure, outputs)
+            outputs = list(call.attach(self._inputs, feeding, outputs, wanted))
+        own, first_result = len(effects[0][1]), len(outputs) - len(results)
+        call.take_effects(effects, outputs[:own], "forward")
+        self._given.apply(outline, outputs[own:first_result])
+        return self._given.join(structure, outputs[first_result:])
 
 
 class _Call:
@@ -104,20 +107,36 @@ class _Call:
 
     def __init__(self, caller: Caller, deployment: Deployment, number: int) -> None:
         self.caller, self.deployment, self.number = caller, deployment, number
-        self.here = deployment.params[0].device if deployment.params else comm.world().device
+        self.here = deployment.here
         self.step = self._prepare()
         self._devices: list[torch.device] = []
+        self._feeding: list[bool] = []
         weakref.finalize(self, deployment.finished.append, number)
 
-    def attach(self, inputs: list[Tensor], outputs: list[Tensor], wanted: list[bool]) -> Any:
-        leaves = [*inputs, *self.deployment.params]
-        self._devices = [leaf.device for leaf in leaves]
+    def attach(
+        self, inputs: list[Tensor], feeding: list[bool], outputs: list[Tensor], wanted: list[bool]
+    ) -> Any:
+        leaves = [*compress(inputs, feeding), *self.deployment.params]
+        self._devices, self._feeding = [leaf.device for leaf in leaves], feeding
         with autograd.unintercepted():
             return _Node.apply(self, (outputs, wanted), *leaves)
 
+    def take_effects(self, effects: Effects, tensors: Sequence[Tensor], phase: str) -> None:
+        (outline, described), written, printed = effects
+        deployment, owner = self.deployment, self.caller.owner
+        surroundings.show(printed)
+        self.record("other", phase, "", described, outgoing=False)
+        self.record("parameter", phase, "", written, outgoing=False)
+        if deployment.mirrored:
+            deployment.mirror.apply(outline, tensors)
+        for number, value in written.items():
+            assert owner is not None
+            owner.write(deployment.params[number], upload(value, self.here, copy=True))
+
     def backward(self, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
         """A parameter's gradient goes straight to its block, unless code here must see it."""
-        name, owner, params = self.caller.name, self.caller.owner, self.deployment.params
+        name, owner, deployment = self.caller.name, self.caller.owner, self.deployment
+        params = deployment.params
         if self._prepare() != self.step:
             raise RuntimeError(
                 f"{name} was updated or moved after the forward that this backward belongs to. "
@@ -126,28 +145,41 @@ class _Call:
         whole = private.is_whole_backward()
         staying = [
             whole and served and private.count_gradient_hooks(param) <= 1  # the job has one
-            for param, served in zip(params, self.deployment.served, strict=True)
+            for param, served in zip(params, deployment.served, strict=True)
         ]
-        reply = self.deployment.handle.call(
-            ModuleReplica.backward, self.number, list(grads), private.keeps_graph(), staying
-        )
-        self.record("activation", "backward", ":output", grads, outgoing=True)
-        of_inputs, of_params, pushed = reply.result(f"the backward of {name}")
+        while deployment.pending:
+            deployment.pending[0].finish()
+        try:
+            changes = deployment.mirror.changes(quick=True) if deployment.mirrored else NO_CHANGES
+            if any(isinstance(tensor, torch.nn.Parameter) for tensor in changes.tensors):
+                self.caller.drop(deployment)
+            sent = changes.outline, describe(changes.tensors, self.here)
+            reply = deployment.handle.call(
+                ModuleReplica.backward,
+                self.number,
+                list(grads),
+                private.keeps_graph(),
+                staying,
+                sent,
+            )
+            self.record("activation", "backward", ":output", grads, outgoing=True)
+            self.record("other", "backward", "", sent[1], outgoing=True)
+            of_inputs, of_params, pushed, effects = reply.result(f"the backward of {name}")
+            self.take_effects(effects, receive(effects[0][1], self.here), "backward")
+        except BaseException:
+            self.caller.drop(deployment)
+            raise
         self.record("activation", "backward", ":input", of_inputs, outgoing=False)
         self.record("gradient", "backward", "", of_params, outgoing=False)
         if owner is not None:
             owner.pushed([params[number] for number in pushed])
-        pairs = zip([*of_inputs, *of_params], self._devices, strict=True)
+        pairs = zip([*compress(of_inputs, self._feeding), *of_params], self._devices, strict=True)
         return [None if grad is None else upload(grad, device, copy=True) for grad, device in pairs]
 
     def record(self, kind: str, phase: str, edge: str, moved: Any, outgoing: bool) -> None:
-        tag = ps.Tag(kind, phase, self.caller.name + edge)
-        self.deployment.handle.record(tag, wire.nbytes(moved), outgoing)
-
-    def failed(self) -> None:
-        """The replica may be half changed, or gone. The next call makes a new one."""
-        if self.caller.deployment is self.deployment:
-            self.caller.deployment = None
+        if moved:
+            tag = ps.Tag(kind, phase, self.caller.name + edge)
+            self.deployment.handle.record(tag, wire.nbytes(moved), outgoing)
 
     def _prepare(self) -> Any:
         owner = self.caller.owner

@@ -3,21 +3,20 @@
 import itertools
 import uuid
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from nbdist import ps, runtime
-from nbdist._torch import autograd
+from nbdist import comm, ps, runtime
 from nbdist._torch import ps as private
 from nbdist.plan import Device
 from nbdist.ps import wire
 from nbdist.ps.remote.call import PendingForward
-from nbdist.ps.remote.mirror import Mirror
-from nbdist.ps.remote.replica import ModuleReplica
+from nbdist.ps.remote.mirror import Changes, Mirror
+from nbdist.ps.remote.replica import ModuleReplica, describe
 from nbdist.rpc import serializer
 
 
@@ -42,6 +41,9 @@ class Owner(Protocol):
     def pushed(self, params: Sequence[Tensor]) -> None:
         """The host has added these parameters' gradients to their blocks."""
 
+    def write(self, param: Tensor, value: Tensor) -> None:
+        """The module has changed this parameter."""
+
 
 @dataclass(eq=False)
 class Deployment:
@@ -52,6 +54,11 @@ class Deployment:
     served: list[bool]
     outline: list[Any]
     mirror: Mirror
+    here: torch.device
+    mirrored: bool = True
+    """False after a failure, which may have left the two mirrors apart."""
+    numbers: Iterator[int] = field(default_factory=itertools.count)
+    pending: list[PendingForward] = field(default_factory=list)
     finished: list[int] = field(default_factory=list)
 
 
@@ -63,37 +70,65 @@ class Caller:
     ) -> None:
         self.module, self.name, self.device, self.owner = module, name, device, owner
         self.deployment: Deployment | None = None
-        self._calls = itertools.count()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
 
     def start(self, args: Any, kwargs: Any) -> PendingForward:
         close_orphans()
-        if self.deployment is None or self.deployment.outline != _outline(self.module):
-            self.deployment = self._deploy()
-        return PendingForward(self, self.deployment, next(self._calls), args, kwargs)
+        try:
+            deployment, changes = self._up_to_date()
+            return PendingForward(self, deployment, changes, args, kwargs)
+        except BaseException:
+            if self.deployment is not None:
+                self.drop(self.deployment)
+            raise
+
+    def drop(self, deployment: Deployment) -> None:
+        """The replica may be half changed, or gone. The next call makes a new one."""
+        deployment.mirrored = False
+        if self.deployment is deployment:
+            self.deployment = None
 
     def close(self) -> None:
         deployment, self.deployment = self.deployment, None
         if deployment is not None:
             deployment.handle.close()
 
+    def _up_to_date(self) -> tuple[Deployment, Changes]:
+        """A replica, and what it has yet to be told. Calls overlap only if that is nothing."""
+        regraph, old = torch.is_grad_enabled(), self.deployment
+        outdated = old is None or old.outline != _outline(self.module)
+        while (
+            old and old.pending and (outdated or old.pending[0].done() or old.mirror.has_changes())
+        ):
+            old.pending[0].finish()
+        if old and old.mirrored and not outdated:
+            changes = old.mirror.changes(regraph=regraph)
+            if not any(isinstance(tensor, nn.Parameter) for tensor in changes.tensors):
+                return old, changes
+            self.drop(old)
+        self.deployment = new = self._deploy()
+        return new, new.mirror.changes(regraph=regraph, quick=True)
+
     def _deploy(self) -> Deployment:
-        owner = self.owner
-        skeleton, tensors = skeleton_of(self.module)
+        owner, mirror = self.owner, Mirror(hosting=False)
+        mirror.is_served = lambda tensor: bool(owner and owner.key(tensor))
+        mirror.root.append(self.module)
+        skeleton, tensors = mirror.changes(private.hook_tables(self.module))
         numbers = [i for i, tensor in enumerate(tensors) if isinstance(tensor, nn.Parameter)]
+        here = tensors[numbers[0]].device if numbers else comm.world().device
         keys = [owner.key(tensor) if owner else None for tensor in tensors]
-        sources = [key or t.detach().clone() for key, t in zip(keys, tensors, strict=True)]
+        pairs = zip(keys, tensors, strict=True)
+        sources = [key or describe([tensor.detach().clone()], here) for key, tensor in pairs]
         handle = ps.host(
-            self.device, f"module/{uuid.uuid4().hex}", ModuleReplica, self.device.device, skeleton,
-            sources, numbers, owner and owner.block_server, holds=f"the module {self.name}",
+            self.device, f"module/{uuid.uuid4().hex}", ModuleReplica, self.name,
+            self.device.device, skeleton, sources, numbers, owner and owner.block_server,
+            holds=f"the module {self.name}",
         )  # fmt: skip
         handle.record(ps.Tag("other", "move", self.name), wire.nbytes(sources), outgoing=True)
-        mirror = Mirror(self.module, all_tensors=True, parameters=owner is None)
-        mirror.changes()
         params, served = [tensors[i] for i in numbers], [keys[i] is not None for i in numbers]
-        deployment = Deployment(handle, params, served, _outline(self.module), mirror)
+        deployment = Deployment(handle, params, served, _outline(self.module), mirror, here)
         weakref.finalize(deployment, runtime.state(_Orphans).append, handle)
         return deployment
 
@@ -114,7 +149,6 @@ def _outline(module: nn.Module) -> list[Any]:
         (
             id(one),
             [id(param) for param in private.own_parameters(one).values()],
-            list(autograd.own_buffers(one)),
             one is module or [list(table) for table in private.hook_tables(one)],
         )
         for one in module.modules()

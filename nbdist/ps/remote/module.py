@@ -10,7 +10,7 @@ from torch import nn
 from nbdist import comm
 from nbdist.plan import Device, Plan
 from nbdist.ps.remote.caller import Caller
-from nbdist.ps.remote.replica import is_hosting
+from nbdist.ps.remote.surroundings import is_hosting
 from nbdist.rpc import portable
 
 

@@ -77,6 +77,12 @@ class PlacedModules:
             self._on_grad(slot)
             self._served[slot].pushed_there()
 
+    def write(self, param: Tensor, value: Tensor) -> None:
+        (slot,) = self._held([param])
+        self._before_use([slot])
+        with torch.no_grad():
+            slot.store.write(slot, value)
+
     def _held(self, params: Sequence[Tensor]) -> list[Slot]:
         slots = (self._slots.get(id(param)) for param in params)
         return [slot for slot in slots if slot and getattr(slot.placement, "module", None)]
