@@ -361,3 +361,41 @@ def test_floats_are_cast_inside_containers_and_other_arguments_stay_themselves()
     args, kwargs = precision.cast_inputs((x, ids, filled), {"more": {"batches": [batch]}}, BF16)
     assert args[0].dtype == BF16 and args[1] is ids and args[2] is filled
     assert kwargs["more"]["batches"][0].rows is args[0] and batch.rows is x
+
+
+@every_placement("sharded")
+def test_a_failure_in_a_recomputation_leaves_the_weights_and_the_next_step_right(cluster, name):
+    def fail():
+        job = distributed(PLACEMENTS[name], param_dtype=BF16, recompute="blocks.2")
+        gradients(job.model)
+        job.optimizer.step()
+        loss = loss_of(job.model)[0]
+        if dist.get_rank() == 1:
+            hook = job.model.blocks[2].up.register_forward_hook(lambda *_: (hook.remove(), 1 / 0))
+        loss.backward()
+
+    def go_on():
+        job = nbdist.job.find("model")
+        assert {param.dtype for param in job.model.parameters()} == {FP32}
+        reference = fsdp2(BF16, weights=job.state_dict())
+        assert_like_fsdp2(name, gradients(job.model), gradients(reference))
+
+    with pytest.raises(nbdist.WorkerError, match="ZeroDivisionError"):
+        cluster.call(fail)
+    cluster.call(go_on)
+
+
+def test_async_and_geo_modes_compute_with_the_weights_of_each_step(cluster):
+    def run(mode):
+        job = distributed(Plan(place={"*": "ps"}), param_dtype=BF16, ps_mode=mode, geo_steps=2)
+        losses = []
+        for _ in range(8):
+            losses.append(gradients(job.model)[0].item())
+            job.optimizer.step()
+        assert len(set(losses)) == 8 and losses[-1] < losses[0]
+        job.apply(job.plan.replace(ps_mode="sync"))
+        reference = fsdp2(BF16, weights=job.state_dict())
+        assert_like_fsdp2("served", gradients(job.model), gradients(reference))
+
+    for mode in "async", "geo":
+        cluster.call(run, mode)
