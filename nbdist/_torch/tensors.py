@@ -1,13 +1,14 @@
 """Private parts of tensors and their storage, which intercepted parameters rely on."""
 
+import sys
 import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.utils import stateless
 
 Hook = Callable[[Tensor], None]
@@ -47,9 +48,49 @@ def forbid_pointers(tensor: Tensor) -> None:
     torch._C._set_throw_on_mutable_data_ptr(tensor)
 
 
+def make_unreadable(leaf: Tensor) -> None:
+    """Give ``leaf`` a dtype that no kernel computes with."""
+    blank = torch.empty((), dtype=torch.float4_e2m1fn_x2, device=leaf.device)
+    leaf.data = blank.expand(leaf.shape)
+
+
+def is_held_in_cpp(tensor: Tensor) -> bool:
+    """Whether anything but its Python object refers to the TensorImpl, as a graph does."""
+    return tensor._use_count() > 1
+
+
+def has_held_accumulator(leaf: Tensor) -> bool:
+    """Whether Python code holds the leaf's AccumulateGrad node, as it must to keep hooks there."""
+    if not (is_held_in_cpp(leaf) and leaf.requires_grad):
+        return False
+    with torch.inference_mode(False), torch.enable_grad():
+        return _node_references(leaf) > _node_references(torch.empty(0, requires_grad=True))
+
+
+def _node_references(leaf: Tensor) -> int:
+    output = _Edge.apply(leaf)
+    return sys.getrefcount(output.grad_fn.next_functions[0][0])
+
+
+class _Edge(torch.autograd.Function):
+    """Unlike a view, this reads no values."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: Tensor) -> Tensor:
+        return torch.empty(0)
+
+
+def repoint_script_module(module: Any, name: str, old: Tensor, new: Tensor) -> None:
+    """A script module holds TensorImpls. A recurrent one lists its weights a second time."""
+    setattr(module, name, new)
+    if (listed := getattr(module, "_flat_weights", None)) is not None:
+        module._flat_weights = [new if one is old else one for one in listed]
+
+
 def is_pointer_error(error: BaseException) -> bool:
-    """Whether `forbid_pointers` may have caused this."""
-    return isinstance(error, RuntimeError) and "Cannot access data pointer" in str(error)
+    """Whether `forbid_pointers`, an empty storage or `make_unreadable` may have caused this."""
+    signs = "Cannot access data pointer", "data is not allocated", "float4_e2m1fn_x2"
+    return any(sign.lower() in str(error).lower() for sign in signs)
 
 
 def storage_users(tensor: Tensor) -> tuple[int, int]:
@@ -68,9 +109,8 @@ def may_change_or_alias(op: Any) -> bool:
     return op.namespace == "c10d" or any(one.alias_info for one in op._schema.arguments)
 
 
-def module_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The dicts that hold a module's own parameters and its children."""
-    return module._parameters, module._modules
+module_tables = itemgetter("_parameters", "_modules")
+"""From ``vars(module)``, the dicts that hold its own parameters and its children."""
 
 
 def in_functional_call() -> bool:

@@ -72,13 +72,19 @@ class Adopter:
             self._rehook()
 
     def before_step(self) -> None:
-        if not (self._has_changed() or self._by_forward):
+        self._catch_up(self._has_changed())
+
+    def before_move(self) -> None:
+        self._catch_up(self._has_changed() or self._by_forward)
+
+    def _catch_up(self, due: bool) -> None:
+        if self._adopting or not (due or self._by_forward):
             return
         known = {id(slot.param) for slot in self._state.slots}
         trained = _optimized(self._state)
         new = {n: p for n, p in self._state.model.named_parameters() if id(p) not in known}
         late = [name for name, p in new.items() if id(p) in trained and p.grad is not None]
-        if late or self._has_changed():
+        if late or due:
             self._adopt()
         if late:
             raise RuntimeError(
@@ -86,10 +92,6 @@ class Adopter:
                 "and gradient were each trainer's own. It has joined the job now, with trainer0's "
                 "value. Call optimizer.zero_grad(), and run the step again."
             )
-
-    def before_move(self) -> None:
-        if self._has_changed() or (self._by_forward and not self._adopting):
-            self._adopt()
 
     def _has_changed(self) -> bool:
         if self._seen is None or self._adopting:

@@ -11,7 +11,7 @@ from nbdist._torch import autograd, calls
 from nbdist.job import graphs
 from nbdist.job.model_axes import ModelAxes
 from nbdist.runtime import boundary, step_timer
-from nbdist.sharding import coordinator, precision, recompute, saved
+from nbdist.sharding import coordinator, parameter, precision, recompute, saved
 from nbdist.sharding.mesh_store import MeshStore
 from nbdist.sharding.state import JobState
 from nbdist.sharding.unsharded import UnshardedCache
@@ -62,6 +62,9 @@ class Forward:
         try:
             with saved.regathering(state, self._mesh_store, self._unsharded):
                 output = call(*args, **kwargs)
+        except RuntimeError as error:
+            parameter.explain(error, state.model)
+            raise
         finally:
             state.depth -= 1
         if dtype:

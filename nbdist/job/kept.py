@@ -11,8 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nbdist._torch import autograd
+from nbdist._torch import autograd, tensors
 from nbdist.job.kept_state import StateCopies
+from nbdist.plan import PlanError
 from nbdist.sharding.coordinator import Priority, Request, Service
 from nbdist.sharding.gradient import Gradients
 from nbdist.sharding.mesh_store import MeshStore
@@ -51,8 +52,11 @@ class KeptAliases:
         self._wait = Service(state.uid, self._serve_wait, Priority.RESULT)
 
     def check(self) -> None:
-        """Before a step. Under DDP two parameters in one memory would both update it."""
-        if not (kept := self._kept()):
+        """Before a step's vote. Under DDP two parameters in one memory would both update it."""
+        kept, shards = self._kept(), self._mesh_store.shards
+        following = [*(slot for slot in kept if slot.trained), *self.optimizer_state.aliased()]
+        self._mesh_store.writes.keeps = any(slot in shards for slot in following)
+        if not kept:
             return
         plain = {s: s.param for s in self._state.slots if not s.intercepted and s.param.numel()}
         owners: dict[tuple[torch.device, int], Slot] = {}
@@ -78,19 +82,35 @@ class KeptAliases:
         for slot in outdated:
             with torch.inference_mode(False), torch.no_grad():
                 self._unsharded.refresh(slot, slot.store.read(slot))
+        self.optimizer_state.refresh()
         if due:
             self._wait.request(what=f"refreshing kept tensors of job {self._state.name!r}")
         self._count(outdated)
 
+    def check_move(self, changing: Collection[Slot]) -> None:
+        """These slots become intercepted or stop being so, and get a new autograd node."""
+        for slot in changing:
+            with autograd.unintercepted():
+                held = tensors.has_held_accumulator(slot.param)
+            if held:
+                raise PlanError(
+                    f"Your code holds the AccumulateGrad node of {slot.name}, whose hooks would "
+                    "not survive this move. Drop it and register them again afterwards, or use "
+                    "the parameter's register_hook() or register_post_accumulate_grad_hook()."
+                )
+
     def before_move(self, slots: Collection[Slot], loading: bool) -> _Moving:
         """If ``loading``, the slots get new values."""
         plain = [slot for slot in slots if not slot.intercepted and slot.info.kind != "table"]
+        every = (slot.param.grad for slot in self._state.slots if not slot.intercepted)
+        dense = [grad for grad in every if grad is not None and not grad.is_sparse]
+        shared = self._mesh_store.reducer.shared_grads(dense) if plain else set()
         return _Moving(
             slots,
             loading,
             {slot for slot in slots if loading or slot.placement is None},
             {slot: slot.param.data for slot in plain},
-            {slot: _held_grad(slot.param.grad) for slot in plain},
+            {slot: _held_grad(slot.param.grad, shared) for slot in plain},
         )
 
     def after_move(self, moving: _Moving) -> None:
@@ -130,10 +150,8 @@ class KeptAliases:
         """Every gather is more urgent than this."""
 
 
-def _held_grad(grad: Tensor | None) -> Callable[[], Tensor | None]:
+def _held_grad(grad: Tensor | None, shared: set[int]) -> Callable[[], Tensor | None]:
     """A function that gives this gradient after the move, if user code holds it."""
     if grad is None or grad.is_sparse:
         return lambda: None
-    if grad.untyped_storage().nbytes() == grad.nbytes and autograd.is_aliased(grad):
-        return lambda: grad
-    return weakref.ref(grad)  # it may be a view of a bucket, whose other views tell nothing
+    return (lambda: grad) if tensors.storage_users(grad)[0] in shared else weakref.ref(grad)

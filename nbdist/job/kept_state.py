@@ -2,10 +2,12 @@
 
 PyTorch hands out the live state there. So changes to these copies are written back, and a copy
 that a step has outdated raises when it is used: to refresh it, each step would have to gather all.
+Only one that code has made views of, which can't be told to raise, is refreshed.
 """
 
 import sys
 import weakref
+from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
@@ -51,6 +53,14 @@ class _StateCopy:
         """The gathered tensors that code still holds."""
         return [tensor for ref in self._given if (tensor := ref()) is not None]
 
+    def has_views(self) -> bool:
+        ours = {id(one): one for one in (*self.own, *self.given(), *self.tensors())}
+        expected = Counter(tensors.storage_users(one)[0] for one in ours.values())
+        return any(users > expected[key] for key, users in map(tensors.storage_users, self.own))
+
+    def tensors(self) -> list[Tensor]:
+        return list(filter(_is_dense, autograd.leaves(self.entries)))
+
     def has_changed(self) -> bool:
         """Since this was last asked."""
         (outline, digests), self._seen = self._seen, self._look()
@@ -64,14 +74,14 @@ class _StateCopy:
 
     def _look(self) -> tuple[str, list[Tensor]]:
         outline = tracing.tree_map_only(Tensor, _outline, self.entries)
-        dense = filter(_is_dense, autograd.leaves(self.entries))
-        return repr(outline), [digest(tensor) for tensor in dense]
+        return repr(outline), list(map(digest, self.tensors()))
 
 
 class StateCopies:
     def __init__(self, state: JobState) -> None:
         self._state = state
         self._copies: dict[Slot, _StateCopy] = {}
+        self._outdated: dict[Slot, _StateCopy] = {}
 
     def read(self, slot: Slot) -> dict[str, Any]:
         """Trainers that are not in lockstep change the state at any time, so they read it anew."""
@@ -95,14 +105,33 @@ class StateCopies:
     def forget(self, slot: Slot) -> None:
         """The slot's state was replaced, so what code holds of it stands alone from now on."""
         self._copies.pop(slot, None)
+        self._outdated.pop(slot, None)
 
     def expire(self, slots: Collection[Slot]) -> None:
         for slot in [slot for slot in slots if slot in self._copies] if self._copies else ():
             if not slot.store.has_grad(slot):
                 continue
+            if self._copies[slot].has_views():
+                self._outdated[slot] = self._copies.pop(slot)
+                continue
             for tensor in self._copies.pop(slot).given():
                 tensors.forbid_pointers(tensor)
                 tensor.__class__, vars(tensor)["_nbdist_name"] = OutdatedState, slot.name
+
+    def aliased(self) -> list[Slot]:
+        return [slot for slot, copy in self._copies.items() if copy.has_views()]
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        for slot, copy in list(self._outdated.items()):
+            new = slot.store.read_state(slot)
+            for key in copy.entries.keys() & new.keys():
+                if _is_dense(copy.entries[key]):
+                    copy.entries[key].copy_(new[key])
+                else:
+                    copy.entries[key] = new[key]
+            copy.has_changed()
+            self._copies[slot] = self._outdated.pop(slot)
 
     def moved(self, slots: Collection[Slot], loading: bool) -> None:
         for slot in [slot for slot in self._copies if slot in slots]:

@@ -10,7 +10,7 @@ import torch
 
 from nbdist.job.kept import KeptAliases
 from nbdist.job.survey import Target
-from nbdist.plan import Placement
+from nbdist.plan import Layout, Mesh, Placement
 from nbdist.sharding import parameter, precision
 from nbdist.sharding.agreement import Agreement
 from nbdist.sharding.parameter import ParameterHandler
@@ -64,6 +64,9 @@ class Mover:
             or slot.placement != placements[slot.name]
             or not slot.store.keeps(slot, resolved)
         }
+        self._kept.check_move(
+            [s for s in stores if s.intercepted == _is_plain(placements[s.name], resolved.mesh)]
+        )
         try:
             with torch.inference_mode(False), torch.no_grad():
                 specs = specs_of(list(stores), lambda slot: source or slot.store)
@@ -111,3 +114,7 @@ class Mover:
             store.arrange(target.resolved)
         self._rehook(target)
         self._kept.after_move(before)
+
+
+def _is_plain(placement: Placement, mesh: Mesh) -> bool:
+    return isinstance(placement, Layout) and mesh.count(placement.axes) == 1

@@ -14,21 +14,19 @@ class Structure:
 
     def __init__(self, model: nn.Module) -> None:
         modules = [m for m in model.modules() if not isinstance(m, torch.jit.ScriptModule)]
-        self._tables = [table for module in modules for table in tensors.module_tables(module)]
+        self._attributes = list(map(vars, modules))
         self._buffers = list(map(autograd.own_buffers, modules))
         self._buffer_count = sum(map(len, self._buffers))
-        self._names = list(chain.from_iterable(self._tables))
-        self._members = list(chain.from_iterable(map(dict.values, self._tables)))
+        self._names, self._members = self._list()
         self._params = [p for p in model.parameters() if not nn.parameter.is_lazy(p)]
         self._identities = self._identify()
 
     def has_other_members(self) -> bool:
         """Whether a parameter, module or buffer was added, removed or replaced."""
-        members = list(chain.from_iterable(map(dict.values, self._tables)))
+        names, members = self._list()
         return not (
-            len(members) == len(self._members)
+            names == self._names
             and all(map(is_, members, self._members))
-            and list(chain.from_iterable(self._tables)) == self._names
             and sum(map(len, self._buffers)) == self._buffer_count
         )
 
@@ -38,6 +36,13 @@ class Structure:
             return set()
         rows = zip(self._params, identities, self._identities, strict=True)
         return {id(param) for param, now, before in rows if now != before}
+
+    def _list(self) -> tuple[list[str], list[object]]:
+        """The tables are looked up anew, since ``del sequential[i]`` replaces one."""
+        both = chain.from_iterable(map(tensors.module_tables, self._attributes))
+        tables = list(filter(None, both))
+        members = chain.from_iterable(map(dict.values, tables))
+        return list(chain.from_iterable(tables)), list(members)
 
     def _identify(self) -> list[object]:
         with autograd.unintercepted():

@@ -121,8 +121,7 @@ class Gradients:
             if slot not in self._blanks:
                 with torch.inference_mode(False):
                     like = slot.param.new_empty(0, dtype=slot.dtype)
-                    self._blanks[slot] = parameter.placeholder(like, slot.info.shape)
-                tensors.forbid_pointers(self._blanks[slot])
+                    self._blanks[slot] = parameter.addressless(like, slot.info.shape)
             proxy = self.proxies[slot] = tensors.as_leaf(Gradient, self._blanks[slot])
             proxy._slot, proxy._owner = slot, self
         return proxy
@@ -174,11 +173,11 @@ class Gradients:
         return norms.to(like.dtype.to_real()).to(like.device, non_blocking=norms.is_cpu).unbind()
 
     def scale(self, store: Store, slots: Sequence[Slot], factor: Tensor | float) -> None:
+        if isinstance(factor, Tensor) and self.is_own() and slots[0].info.kind != "table":
+            for slot in slots:  # each trainer has clipped by a norm of its own
+                self.whole(slot).mul_(factor)
+            return
         if self._copies:
-            if self.is_own() and all(self._copies.get(slot) is not None for slot in slots):
-                for slot in slots:  # each trainer may have found a factor of its own
-                    self.whole(slot).mul_(factor)
-                return
             for slot in slots:
                 self._copies.release(slot)
                 self._copies.change(slot, lambda kept: kept.mul_(factor))

@@ -59,7 +59,7 @@ class MeshStore(Store):
         self._gather_state = Service(state.uid, self._serve_state, Priority.VALUE)
         self._gather_grad = Service(state.uid, self._serve_grad, Priority.RESULT)
         self._gather_grad_now = Service(state.uid, self._serve_grad_now, Priority.VALUE)
-        self.writes = PendingWrites(lambda: state.slots, self._stored, self._store, self._keeps)
+        self.writes = PendingWrites(lambda: state.slots, self._stored, self._store)
         self._norms = Service(state.uid, self._serve_norms, Priority.RESULT)
         self._rebuild()
 
@@ -241,6 +241,8 @@ class MeshStore(Store):
         shard, reducer = self.shards.get(slot), self.reducer
         grad = slot.param.grad if shard is None else shard.grad
         if grad is not None or slot in reducer.pending:
+            return True
+        if reducer.in_backward and reducer.has_sent(slot):
             return True
         return slot in reducer.own or slot in self.writes.grads
 
@@ -428,9 +430,6 @@ class MeshStore(Store):
             self.gatherer.write(slot, whole)
         else:
             self.shards[slot].grad = own_copy(self._mine(slot, whole))
-
-    def _keeps(self) -> bool:
-        return any(key in self.shards and key.trained for key in self._unsharded.kept())
 
     def _on_ready(self, slot: Slot) -> None:
         """With no schedule to free whole gradients, ask to reduce them once they fill a bucket."""

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import copy
 import math
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, lru_cache
@@ -72,9 +73,31 @@ def placeholder(like: Tensor, shape: Sequence[int]) -> Tensor:
 
 def guarded(cls: type, like: Tensor, shape: Sequence[int], requires_grad: bool = False) -> Any:
     """A placeholder whose ops go to ``cls.__torch_dispatch__``, and whose address can't be had."""
-    blank = placeholder(like, shape)
+    return tensors.as_leaf(cls, addressless(like, shape), requires_grad)
+
+
+def addressless(like: Tensor, shape: Sequence[int]) -> Tensor:
+    """A placeholder with no memory, for which C++ code gets no pointer."""
+    blank = like.new_empty(()).expand(tuple(shape))
+    blank.untyped_storage().resize_(0)
     tensors.forbid_pointers(blank)
-    return tensors.as_leaf(cls, blank, requires_grad)
+    return blank
+
+
+def explain(error: BaseException, model: nn.Module) -> None:
+    """If code may have failed on a placeholder, say whose: that of the innermost module."""
+    if not tensors.is_pointer_error(error):
+        return
+    names = {id(p): name for name, p in model.named_parameters() if isinstance(p, Intercepted)}
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    for module in reversed([model, *tracing.running_modules(frames)]):
+        if found := [names[id(p)] for p in module.parameters() if id(p) in names]:
+            error.add_note(
+                f"This code may have read the memory of {' or '.join(found[:4])} directly, but "
+                "that is sharded or on a server. Pass it weight.clone() in place of the "
+                'parameter, or pin the parameter to "replicate".'
+            )
+            return
 
 
 class _Attach(torch.autograd.Function):
@@ -218,7 +241,7 @@ class Intercepted:
     _nbdist_handler: ParameterHandler
     _nbdist_class: type
     _nbdist_plain: Tensor
-    """Holds the parameter's original TensorImpl, for which dispatch is not intercepted."""
+    """Holds an ordinary TensorImpl, which the parameter takes for a step and when it is filled."""
     _nbdist_proxy = True
 
     @classmethod
@@ -328,7 +351,15 @@ def rebind(func: Any, args: Any, kwargs: Any) -> Any:
     """Call a function that `rebinds` as an assignment to ``.data``."""
     with torch.no_grad():
         value = args[0].data.detach()
+        before = value.data_ptr(), value.shape, value.stride()
         func(value, *args[1:], **kwargs)
+        if (value.data_ptr(), value.shape, value.stride()) == before:
+            return args[0]
+        if name_of(func).startswith("set_") and args[0].requires_grad:
+            raise RuntimeError(
+                f"set_() can't rebind {args[0]._nbdist_handler.slot.name}, which is sharded or on "
+                "a server. DDP would stop averaging its gradient. Assign to its .data instead."
+            )
         args[0].data = value
     return args[0]
 
@@ -359,6 +390,10 @@ def free_storage(slot: Slot, handler: ParameterHandler) -> None:
         param.__class__, other.__class__ = type(other), cls
         vars(param)["_nbdist_plain"] = other
         _switch(slot, other)
+        if tensors.is_held_in_cpp(other):  # by an old graph, or by code that would compute on NaN
+            vars(param)["_nbdist_plain"] = tensors.as_leaf(cls, other.data)
+            if other.is_floating_point():
+                tensors.make_unreadable(other)
     param._nbdist_handler = handler
 
 
@@ -368,7 +403,7 @@ def _switch(slot: Slot, other: Tensor) -> None:
     tensors.swap(slot.param, other)
     tensors.reattach_hooks(slot.param)
     if isinstance(slot.module, torch.jit.ScriptModule):
-        setattr(slot.module, slot.name.rpartition(".")[2], slot.param)
+        tensors.repoint_script_module(slot.module, slot.name.rpartition(".")[2], other, slot.param)
 
 
 def intercept_again(slot: Slot) -> None:

@@ -6,6 +6,7 @@ gradients are averaged over the model axes; then all are averaged over the data 
 """
 
 import weakref
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 
 from nbdist import comm
-from nbdist._torch import autograd
+from nbdist._torch import autograd, tensors
 from nbdist.sharding.buckets import Buckets
 from nbdist.sharding.flat import FlatLayout, tile_shape
 from nbdist.sharding.reshard import LocalShard, cut, own_copy
@@ -119,6 +120,14 @@ class Reducer:
     def has_sent(self, slot: Slot) -> bool:
         """Whether part of the slot's gradient is in a reduction that has not been handed over."""
         return any(one.consumed and slot.name in one.bucket.names for one in self._reductions)
+
+    def shared_grads(self, grads: Sequence[Tensor]) -> set[int]:
+        """The storages of these ``.grad`` tensors that other code holds too."""
+        bases = (autograd.base(grad) for grad in grads)
+        ours = {id(one): one for one in (*grads, *self._buffers.values())}
+        ours |= {id(base): base for base in bases if hasattr(base, "_nbdist_bucket")}
+        expected = Counter(tensors.storage_users(one)[0] for one in ours.values())
+        return {key for key, users in map(tensors.storage_users, grads) if users > expected[key]}
 
     def is_ready(self, names: tuple[str, ...]) -> bool:
         return len(self.ready) >= len(names) and self._bucket(names).names <= self.ready.keys()
@@ -270,7 +279,9 @@ class Reducer:
         if reduction.work is not None:
             reduction.work.wait()
         bucket, grads = reduction.bucket, {}
-        parts = reduction.result.to(bucket.slots[0].dtype).split(bucket.counts)
+        flat = reduction.result.to(bucket.slots[0].dtype)
+        vars(flat)["_nbdist_bucket"] = True
+        parts = flat.split(bucket.counts)
         for slot, part, shape in zip(bucket.slots, parts, bucket.local_shapes, strict=True):
             if used >> slot.index & 1:
                 grads[slot] = part if len(shape) == 1 else part.view(shape)

@@ -31,7 +31,6 @@ class WriteReport(NamedTuple):
     checksums: dict[Key, bytes]
     factors: dict[int, float]
     keeps: bool
-    """Whether its code holds an alias of a sharded parameter that is trained."""
 
 
 class PendingWrites:
@@ -42,9 +41,10 @@ class PendingWrites:
         slots: Callable[[], Sequence[Slot]],
         gather: Callable[[Kind, Slot], Tensor],
         store: Callable[[Kind, Slot, Tensor], None],
-        keeps: Callable[[], bool],
     ) -> None:
-        self._slots, self._gather, self._store, self._keeps = slots, gather, store, keeps
+        self._slots, self._gather, self._store = slots, gather, store
+        self.keeps = False
+        """Whether this trainer will gather after the next step, for aliases that code keeps."""
         self.values: dict[Slot, Tensor] = {}
         self.grads: dict[Slot, Tensor] = {}
         self._held: dict[Kind, dict[Slot, Tensor]] = {
@@ -87,8 +87,7 @@ class PendingWrites:
     # At an exchange
 
     def report(self) -> WriteReport | None:
-        keeps = self._keeps()
-        if not (self.values or self.grads or self._factors or keeps):
+        if not (self.values or self.grads or self._factors or self.keeps):
             return None
         self._checksums = {
             (kind, slot): self._checksums.get((kind, slot)) or _checksum(whole)
@@ -96,7 +95,7 @@ class PendingWrites:
             for slot, whole in held.items()
         }
         checksums = {(kind, slot.index): one for (kind, slot), one in self._checksums.items()}
-        return WriteReport(checksums, {s.index: f for s, f in self._factors.items()}, keeps)
+        return WriteReport(checksums, {s.index: f for s, f in self._factors.items()}, self.keeps)
 
     def confirm(self, reports: Sequence[WriteReport | None]) -> None:
         """Store what all trainers have written alike."""

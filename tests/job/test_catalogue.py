@@ -1,0 +1,79 @@
+"""Whatever training code does, under any plan and across live edits, equals DDP or raises.
+
+The catalogue records which of its entries may raise, under which plans, and with what words.
+NBDIST_CATALOGUE_SEED draws other plans, edits and combinations.
+"""
+
+import os
+import random
+import re
+
+import pytest
+
+import nbdist
+from tests.job.catalogue import USES, loop
+
+SEED = os.environ.get("NBDIST_CATALOGUE_SEED", "0")
+EDITS = [(1, "before"), (2, "before"), (1, "grads"), (1, "stepped"), (2, "update")]
+PARTS = 4
+
+
+def fault(cluster, names, plans, edit):
+    """What is wrong with one run, if anything."""
+    try:
+        differences = cluster.call(loop.compare, names, plans, edit).values()
+        wrong = next((f"DIFFERS at {one}" for one in differences if one), None)
+    except nbdist.WorkerError as error:
+        uses = (USES[name] for name in names)
+        allowed = [use.error for use in uses if not use.plans.isdisjoint(plans)]
+        expected = any(re.search(pattern, error.message) for pattern in allowed)
+        wrong = None if expected else f"raises {error}"
+    return wrong and f"{' + '.join(names)} under {' then '.join(plans)} at {edit}: {wrong}"
+
+
+def check(cluster, runs):
+    faults = [found for run in runs if (found := fault(cluster, *run))]
+    assert not faults, "\n\n".join(faults)
+
+
+def drawn_edit(name, first=None):
+    rng = random.Random(f"{SEED} {name} {first}")
+    first = first or rng.choice(loop.PLANS)
+    return (first, rng.choice([plan for plan in loop.PLANS if plan != first])), rng.choice(EDITS)
+
+
+def test_the_catalogue_is_large_and_mostly_may_not_raise():
+    assert sum(use.error is None for use in USES.values()) >= 100
+
+
+@pytest.mark.parametrize("part", range(PARTS))
+def test_each_use_across_one_drawn_edit(cluster, part):
+    check(cluster, [((name,), *drawn_edit(name)) for name in list(USES)[part::PARTS]])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("plan", loop.PLANS)
+def test_each_use_from_each_plan(cluster, plan):
+    check(cluster, [((name,), *drawn_edit(name, plan)) for name in USES])
+
+
+def test_a_difference_and_an_unrecorded_error_are_reported(cluster):
+    def add_uses():
+        from tests.job.catalogue.uses import at
+
+        @at("stepped")
+        def only_under_a_job(r):
+            r.w.data.mul_(1 if r.job is None else 0.999)
+
+        @at("stepped")
+        def raises_under_a_job(r):
+            assert r.job is None
+
+    cluster.call(add_uses)
+    try:
+        USES["raises_under_a_job"] = USES["l2_term"]
+        run = ("sharded", "served"), EDITS[0]
+        assert "DIFFERS at loss of step 1" in fault(cluster, ("only_under_a_job",), *run)
+        assert "raises" in fault(cluster, ("raises_under_a_job",), *run)
+    finally:
+        del USES["raises_under_a_job"]
