@@ -20,7 +20,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import parallel
 from torch.nn.parallel import DistributedDataParallel
 
@@ -90,16 +90,21 @@ class Training:
 
     current: "Training"
 
-    def __init__(self, workload: Workload, kind: str) -> None:
+    def __init__(
+        self, workload: Workload, kind: str, compiled: bool = False, dtype: str | None = None
+    ) -> None:
         self.workload, self.kind, self.device = workload, kind, "cuda" if GPUS else "cpu"
         self.generator = torch.Generator().manual_seed(0)
         torch.manual_seed(0)
         self.model = model = workload.build().to(self.device)
+        for block in workload.blocks(model) if compiled else ():
+            block.compile()
         if kind == "DDP":
             self.model = DistributedDataParallel(model)
         elif kind == "FSDP2":
+            policy = MixedPrecisionPolicy(getattr(torch, dtype) if dtype else None)
             for module in (*workload.blocks(model), model):
-                fully_shard(module)
+                fully_shard(module, mp_policy=policy)
         elif kind == "parallelize_module":
             mesh = init_device_mesh(self.device, (2,))
             for block in workload.blocks(model):
@@ -113,7 +118,8 @@ class Training:
         if kind == "replicated":
             nbdist.distribute(model, self.optimizer)
         elif kind == "ZeRO-3":
-            nbdist.distribute(model, self.optimizer, nbdist.presets.zero3(model))
+            plan = nbdist.presets.zero3(model).replace(param_dtype=dtype)
+            nbdist.distribute(model, self.optimizer, plan)
         elif kind == "tensor parallel":
             plan = nbdist.Plan(mesh={"tp": 2}, place=workload.tensor_parallel_pins())
             nbdist.distribute(model, self.optimizer, plan)
@@ -131,8 +137,8 @@ class Training:
         return loss.item()
 
 
-def _begin(workload: Workload, kind: str) -> None:
-    Training.current = Training(workload, kind)
+def _begin(workload: Workload, *setup: Any) -> None:
+    Training.current = Training(workload, *setup)
     gc.collect()
 
 
@@ -162,6 +168,9 @@ class Side(NamedTuple):
     call: Call
     kind: str
     backend: str | None
+    compiled: bool = False
+    dtype: str | None = None
+    """Of compute and of gathers, if it is not float32."""
 
 
 @contextmanager
@@ -199,7 +208,7 @@ class Race:
     def __init__(self, workload: Workload, sides: Mapping[str, Side]) -> None:
         self.workload, self.sides = workload, sides
         for name, side in sides.items():
-            side.call(_begin, workload, side.kind)
+            side.call(_begin, workload, side.kind, side.compiled, side.dtype)
             side.call(_turn, [workload.length])
             seen = side.call(_backends_in_a_step, workload.length)[0]
             wanted = {side.backend} - {"channel", None}
@@ -212,6 +221,7 @@ class Race:
     def run(self, rounds: Sequence[Sequence[int]]) -> dict[str, Timing]:
         """Each side's median over rounds, each of which lists the lengths of its steps."""
         names = list(self.sides)
+        tolerance = 1e-2 if any(side.dtype for side in self.sides.values()) else 1e-3
         timings: dict[str, list[Timing]] = {name: [] for name in names}
         for number, lengths in enumerate(rounds):
             first, losses = number % len(names), {}
@@ -219,7 +229,7 @@ class Race:
                 walls, cpus, own = zip(*self.sides[name].call(_turn, lengths), strict=True)
                 timings[name].append(Timing(max(walls), max(cpus)))
                 losses[name] = statistics.mean(own)
-            if not all(abs(loss / losses[names[0]] - 1) < 1e-3 for loss in losses.values()):
+            if not all(abs(loss / losses[names[0]] - 1) < tolerance for loss in losses.values()):
                 raise RuntimeError(
                     f"The sides must do the same work, but their losses are {losses}."
                 )

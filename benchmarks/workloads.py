@@ -73,7 +73,7 @@ class Blocks(Workload):
         return torch.randn(2 * self.rows, length, self.width, generator=generator)
 
     def loss(self, model: nn.Module, x: torch.Tensor) -> torch.Tensor:
-        return model(x).square().mean()
+        return model(x).float().square().mean()
 
     def tensor_parallel_pins(self) -> dict[str, Any]:
         return {"*.q.weight": ("tp", None), "*.up.weight": ("tp", None)}

@@ -1,5 +1,6 @@
 """Compiles nbdist's own entry points with the user's backend, and falls back where that fails."""
 
+import logging
 import warnings
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -10,8 +11,10 @@ from typing import Any
 
 import torch
 
-from nbdist._torch.dynamo import CompileOptions
+from nbdist._torch.dynamo import CompileOptions, forget_graphs
 
+_TOO_OFTEN = "it has been compiled too often. TORCH_LOGS=recompiles shows what keeps changing"
+_dynamo_log = logging.getLogger("torch._dynamo.convert_frame")
 _serials = count()
 _reorder_cache = torch._C._dynamo.eval_frame._set_lru_cache  # type: ignore[attr-defined]
 
@@ -100,11 +103,12 @@ class CompiledFunction:
                 failure = _reason(error)  # it comes before anything has run
         if before_breaks is not None:
             before_breaks()
-        result = _run(*self._several, args)
+        with _given_up() as causes:
+            result = _run(*self._several, args)
         if failure is not None:  # only now is it known not to be a mistake in the call
             self.whole = False
-            if failure:
-                self._compiler.warn(f"Part of {self._what}", failure)
+        if failure := failure or next(iter(causes), None):
+            self._compiler.warn(f"Part of {self._what}", failure)
         return result
 
 
@@ -157,6 +161,31 @@ def _run(function: Callable[..., Any], patch: Callable[[], Any], args: Any) -> A
         undo()
 
 
+@contextmanager
+def _given_up() -> Iterator[list[str]]:
+    """Yields why Dynamo leaves frames to eager mode, which it would log with its own traceback."""
+    causes: list[str] = []
+
+    def note(record: logging.LogRecord) -> bool:
+        if record.levelno != logging.WARNING:
+            return True
+        error = record.exc_info[1] if record.exc_info else None
+        if error is None and "hit config" not in str(record.msg):
+            return True
+        causes.append(_TOO_OFTEN if error is None else _reason(error))
+        return False
+
+    _dynamo_log.addFilter(note)
+    try:
+        yield causes
+    except Exception:
+        if causes:  # it was the caller's mistake, for which Dynamo would skip the frame for good
+            forget_graphs()
+        raise
+    finally:
+        _dynamo_log.removeFilter(note)
+
+
 def _renamed(function: FunctionType) -> FunctionType:
     """Dynamo learns which sizes vary by the name of the code."""
     name = f"{function.__name__}_{next(_serials)}"
@@ -167,7 +196,7 @@ def _reason(error: BaseException) -> str:
     if isinstance(getattr(error, "inner_exception", None), _UsesData):
         return ""
     if isinstance(error, torch._dynamo.exc.FailOnRecompileLimitHit):
-        return "it has been compiled too often. TORCH_LOGS=recompiles shows what keeps changing"
+        return _TOO_OFTEN
     what = getattr(error, "gb_type", None) or _brief(error)
     frames = getattr(error, "real_stack", None)
     where = f" at {Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else ""

@@ -184,7 +184,7 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
 
 
 def forget_graphs() -> None:
-    """No guard notices that a module's call has been wrapped since Dynamo inlined it."""
+    """Drop what Dynamo has compiled or chosen to skip. No guard sees a module's wrappers."""
     if "torch._dynamo" in sys.modules:
         torch._dynamo.reset_code_caches()
 

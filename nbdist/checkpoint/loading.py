@@ -17,6 +17,7 @@ from nbdist.checkpoint import contents, drafts
 from nbdist.checkpoint.contents import Outline
 from nbdist.checkpoint.folder import CheckpointError, read_manifest, verify
 from nbdist.plan import Plan
+from nbdist.plan.resolution import plain_name
 from nbdist.ps.tables import state as table_state
 from nbdist.sharding import coordinator
 from nbdist.sharding.agreement import attempt
@@ -193,7 +194,10 @@ def _optimizer_problem(job: JobState, reader: Reader) -> str | None:
     saved, kind = reader.whole(("job",))["optimizer"], contents.optimizer_kind(job)
     if saved != kind:
         return f"was saved with {saved or 'no optimizer'}, but this job has {kind}"
-    theirs = [set(group["params"]) for group in reader.whole(("optimizer", "param_groups"))]
+    theirs = [
+        set(map(plain_name, group["params"]))
+        for group in reader.whole(("optimizer", "param_groups"))
+    ]
     if theirs != [set(group["params"]) for group in contents.param_groups(job)]:
         return "has other parameter groups than this job's optimizer"
     return None

@@ -27,6 +27,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 
 from nbdist import comm
 from nbdist.checkpoint.folder import Digest, digest
+from nbdist.plan.resolution import plain_name
 from nbdist.rpc.definitions import DefinitionPickler, DefinitionUnpickler
 
 Key = tuple[Any, ...]
@@ -185,8 +186,13 @@ class Reader(dcp.DefaultLoadPlanner):
     def __init__(self, folder: Path, index: bytes) -> None:
         super().__init__()
         metadata = pickle.loads(index)
+        # A compiled model's names were once saved as its wrapper gives them.
+        self._names: dict[Key, str] = {
+            tuple(plain_name(part) if isinstance(part, str) else part for part in key): name
+            for name, key in metadata.planner_data.items()
+        }
         self.entries: dict[Key, Any] = {
-            key: metadata.state_dict_metadata[name] for name, key in metadata.planner_data.items()
+            key: metadata.state_dict_metadata[name] for key, name in self._names.items()
         }
         self._children: dict[Key, list[Any]] = {}
         for key in self.entries:
@@ -210,13 +216,17 @@ class Reader(dcp.DefaultLoadPlanner):
     def identity(self, key: Key) -> Any:
         """Equal for keys that were saved as aliases of each other."""
         chunks = getattr(self.entries.get(key), "chunks", None)
-        return id(self._locations[MetadataIndex(_name(key), chunks[0].offsets)]) if chunks else None
+        return (
+            id(self._locations[MetadataIndex(self._names[key], chunks[0].offsets)])
+            if chunks
+            else None
+        )
 
     def fill(self, key: Key, boxes: Sequence[Box]) -> None:
         boxes = [(start, target) for start, target in boxes if target.numel()]
         chunks = [dcp.ChunkStorageMetadata(torch.Size(at), target.shape) for at, target in boxes]
         self._targets = [target for _, target in boxes]
-        items = create_read_items_for_chunk_list(_name(key), self.entries[key], chunks)
+        items = create_read_items_for_chunk_list(self._names[key], self.entries[key], chunks)
         self._reader.read_data(dcp.LoadPlan(items), self).wait()
         self._targets = []
 
@@ -225,7 +235,7 @@ class Reader(dcp.DefaultLoadPlanner):
             tensor = torch.empty(shape, dtype=self.dtype(key), device="cpu")
             self.fill(key, [((0,) * len(shape), tensor)])
             return tensor
-        where, nothing = MetadataIndex(_name(key)), torch.Size([0])
+        where, nothing = MetadataIndex(self._names[key]), torch.Size([0])
         item = dcp.ReadItem(LoadItemType.BYTE_IO, where, nothing, where, nothing, nothing)
         self._reader.read_data(dcp.LoadPlan([item]), self).wait()
         return self._targets.pop()

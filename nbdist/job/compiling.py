@@ -51,7 +51,7 @@ class Compilation:
 
     def arrange(self) -> None:
         """A plan has come in force. Graphs are kept, and regions are found again on their use."""
-        self.remove()
+        self._unwrap()
         with dynamo.originals(self._state.model) as model:
             modules = list(model.modules())
         self.modules, self._classes = set(map(id, modules)), Counter(map(type, modules))
@@ -65,7 +65,12 @@ class Compilation:
                 self._cut(module)
 
     def remove(self) -> None:
-        self.modules = set()
+        if self.used:
+            dynamo.forget_graphs()  # or it would go on skipping the code between regions
+        self.modules, self.used = set(), {}
+        self._unwrap()
+
+    def _unwrap(self) -> None:
         while self._undo:
             self._undo.popitem()[1]()
 

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from nbdist import spmd
 from nbdist._torch import dynamo
 from nbdist._torch.optimizers import is_patched
+from nbdist.job.compiling import compiled_names
 from nbdist.plan import Layout, ParamInfo, Placement, Plan, PlanError, Resolved, Workers, resolve
 from nbdist.ps import optimizers
 from nbdist.ps.remote import with_remote_modules
@@ -28,6 +29,8 @@ class Survey:
     """For each optimizer, how far one element's update looks: see `nbdist.ps.optimizers.reach`."""
     unplaceable: Mapping[str, str]
     """The parameters that their optimizer needs replicated, each with the reason and a remedy."""
+    compiled: tuple[str, ...]
+    """The modules that the user has compiled."""
 
 
 def checked_optimizers(model: nn.Module, given: Any) -> tuple[Optimizer, ...]:
@@ -71,6 +74,7 @@ def survey(
     reaches = known or {one: "model" if is_patched(one) else optimizers.reach(one) for one in every}
     holders = {key: one for one in every for key in _parameter_ids(one)}
     reach_of = {key: reaches[one] for key, one in holders.items()}
+    compiled = compiled_names(model)
     with dynamo.originals(model) as model:
         modules = dict(model.named_modules(remove_duplicate=False))
         named = list(model.named_parameters(remove_duplicate=False))
@@ -100,7 +104,9 @@ def survey(
     reasons = {
         i.name: _why_replicated(i.name, holders[id(p)]) for i, p in pairs if not i.splittable
     }
-    return Survey(model, params, tuple(owners), tuple(infos), tuple(modules), reaches, reasons)
+    return Survey(
+        model, params, tuple(owners), tuple(infos), tuple(modules), reaches, reasons, compiled
+    )
 
 
 def _why_replicated(name: str, optimizer: Optimizer) -> str:

@@ -104,12 +104,17 @@ def matching(pattern: str, names: Collection[str]) -> list[str]:
 
     A plan's entries lose the spaces around them, so they also stand for names that have some.
     """
-    if pattern in names:
+    if pattern in names or (pattern := plain_name(pattern)) in names:
         return [pattern]
     if spaced := [name for name in names if name.strip() == pattern]:
         return spaced
     match = re.compile(translate(pattern)).match if _is_glob(pattern) else lambda name: None
     return [name for name in names if match(name) or match(name.strip())]
+
+
+def plain_name(name: str) -> str:
+    """A name without the part that `torch.compile`'s wrapper adds. Jobs leave that out."""
+    return name.replace("_orig_mod.", "").removesuffix("._orig_mod")
 
 
 def _is_glob(pattern: str) -> bool:

@@ -126,7 +126,7 @@ class Study:
         if isinstance(self._found.model, _MissingModel):
             return StepTrace.assumed(self.params, "The model can't be copied to this process")
         with _tracing:
-            given = self._inputs, self._loss, self._values, policy
+            given = self._inputs, self._loss, self._values, policy, self._found.compiled
             return trace_step(self.model, self.params, *given)
 
     @cached_property
@@ -169,6 +169,7 @@ class Study:
 
     def step(self, found: Target, workers: Workers) -> PlannedStep:
         trace = self.trace_under(found.resolved.policy)
+        trace = (found.completion is None and trace.compiled) or trace
         return PlannedStep(self.params, self.states, self._buffers, trace, found, workers)
 
     def hardware(self, given: Any, workers: Workers) -> Hardware:

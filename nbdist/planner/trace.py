@@ -62,6 +62,8 @@ class StepTrace:
     levels: tuple[int, ...] = ()
     """The same for the time up to each event, and after the last."""
     caveat: str | None = None
+    compiled: "StepTrace | None" = None
+    """For a model with compiled modules, its step under a plan without model axes."""
 
     @classmethod
     def assumed(cls, params: Sequence[ParamInfo], why: str) -> "StepTrace":

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from nbdist._torch import autograd, tracing
 from nbdist._torch import planner as private
 from nbdist.plan import ForwardPolicy, ParamInfo, PlanError
+from nbdist.planner.compiled import CompiledEvents
 from nbdist.planner.trace import Event, KernelCounts, Lookup, ModuleCall, StepTrace
 from nbdist.ps.tables import DynamicEmbedding
 from nbdist.sharding import parameter
@@ -37,11 +38,12 @@ def trace_step(
     loss: Loss | None,
     values: Mapping[str, Tensor],
     policy: ForwardPolicy,
+    compiled: Sequence[str],
 ) -> StepTrace:
     """``model`` is a skeleton, and ``values`` are the original's where those can be read."""
     try:
         with private.fakes() as fake:
-            run = _FakeTensorRun(model, params, lambda name, like: fake(like), policy)
+            run = _FakeTensorRun(model, params, lambda name, like: fake(like), policy, compiled)
             return run.run(example, loss)
     except Exception as error:
         failure = error
@@ -57,7 +59,7 @@ def trace_step(
         return made.normal_(0, 0.02) if name and made.is_floating_point() else made
 
     try:
-        trace = _FakeTensorRun(model, params, real, policy).run(example, loss)
+        trace = _FakeTensorRun(model, params, real, policy, compiled).run(example, loss)
     except _ForeignParameter:
         return StepTrace.assumed(params, "The model uses parameters from outside its modules")
     except Exception as error:
@@ -69,7 +71,8 @@ def trace_step(
     caveat = (
         f"The model depends on its values, so this holds for the example and {weights} weights."
     )
-    return replace(trace, caveat=caveat)
+    compiled_trace = trace.compiled and replace(trace.compiled, caveat=caveat)
+    return replace(trace, caveat=caveat, compiled=compiled_trace)
 
 
 class _ForeignParameter(Exception):
@@ -87,12 +90,14 @@ class _FakeTensorRun(DryRun):
         params: Sequence[ParamInfo],
         make: Callable[[str | None, Tensor], Tensor],
         policy: ForwardPolicy,
+        compiled: Sequence[str],
     ) -> None:
         super().__init__(model, torch.device("cpu"), make, policy)
         self._infos = {info.name: info for info in params}
         self._owners = {private.storage_id(value): name for name, value in self.values.items()}
         self._tickets = itertools.count()
         self._events: list[Event] = []
+        self._compiled = CompiledEvents(self.model, compiled)
         self._counter, self._levels = private.KernelCounter(), list[int]()
         self._lookups: dict[str, list[Lookup]] = defaultdict(list)
         self._calls: dict[str, list[ModuleCall]] = defaultdict(list)
@@ -104,7 +109,7 @@ class _FakeTensorRun(DryRun):
                 table = f"{name}.weight".lstrip(".")
                 vars(module)["_lookup"] = partial(self._look_up, table, module)
             if not isinstance(module, torch.jit.ScriptModule):
-                vars(module)["forward"] = self._noting(name, module.forward)
+                vars(module)["forward"] = self._noting(name, module)
 
     def run(self, example: Example, loss: Loss | None) -> StepTrace:
         hooks = torch.autograd.graph.saved_tensors_hooks(self._pack, lambda unpack: unpack())
@@ -124,9 +129,9 @@ class _FakeTensorRun(DryRun):
         work = KernelCounts(counter.ops, counter.flops, counter.half_flops, counter.touched)
         trained = frozenset(event.name for event in self._events if event.what == "grad")
         found = tuple(self._events), trained, dict(self._lookups)
-        return StepTrace(
-            *found, dict(self._calls), work, counter.peak, (*self._levels, counter.level())
-        )
+        levels = *self._levels, counter.level()
+        trace = StepTrace(*found, dict(self._calls), work, counter.peak, levels)
+        return replace(trace, compiled=self._compiled.replacing(trace))
 
     def call(self, func: Any, args: Any, kwargs: Any) -> Any:
         if func in (F.embedding, F.embedding_bag) and isinstance(args[1], StandIn):
@@ -149,8 +154,8 @@ class _FakeTensorRun(DryRun):
         self._note("grad", name)
 
     def _note(self, what: Any, name: str, ticket: int = 0) -> None:
-        phase = "backward" if autograd.in_backward() else "forward"
-        self._events.append(Event(what, name, phase, ticket, len(self._events)))
+        self._events.append(event := Event(what, name, _phase(), ticket, len(self._events)))
+        self._compiled.note(event)
         self._levels.append(self._counter.level())
 
     def _pack(self, tensor: Tensor) -> Callable[[], Tensor]:
@@ -185,10 +190,13 @@ class _FakeTensorRun(DryRun):
         rows = self.make(None, torch.empty(shape, dtype=weight.dtype, device="meta"))
         return self.attach(weight, rows, name), torch.arange(ids.numel())
 
-    def _noting(self, name: str, forward: Callable[..., Any]) -> Callable[..., Any]:
+    def _noting(self, name: str, module: nn.Module) -> Callable[..., Any]:
+        forward = module.forward
+
         @wraps(forward)
         def noted(*args: Any, **kwargs: Any) -> Any:
-            output = forward(*args, **kwargs)
+            with self._compiled.forward_of(module, _phase(), len(self._events)):
+                output = forward(*args, **kwargs)
             self._note_call(name, args, kwargs, output)
             return output
 
@@ -202,6 +210,10 @@ class _FakeTensorRun(DryRun):
         sizes = [sum(t.numel() * t.itemsize for t in end) for end in ends]
         grads = [sum(t.numel() * t.itemsize for t in end if t.requires_grad) for end in ends]
         self._calls[name].append(ModuleCall(*sizes, *grads))
+
+
+def _phase() -> str:
+    return "backward" if autograd.in_backward() else "forward"
 
 
 def _ids(ids: Tensor, distinct: bool, rows: int | None = None) -> tuple[int, ...]:

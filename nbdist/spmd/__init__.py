@@ -1,5 +1,6 @@
 """Model axes: complete a layout for every tensor from a few pins, and run each trainer's share."""
 
+from nbdist._torch.compiler import CompileWarning
 from nbdist._torch.listening import reaching
 from nbdist.spmd import presets
 from nbdist.spmd.checks import LayoutError
@@ -14,6 +15,7 @@ from nbdist.spmd.transfers import Collective
 
 __all__ = [
     "Collective",
+    "CompileWarning",
     "Completion",
     "Example",
     "Executor",

@@ -9,6 +9,7 @@ from torch import nn
 
 from nbdist import comm
 from nbdist.plan import Device, Plan
+from nbdist.plan.resolution import plain_name
 from nbdist.ps.remote.caller import Caller
 from nbdist.ps.remote.surroundings import is_hosting
 from nbdist.rpc import portable
@@ -86,7 +87,7 @@ def _blank(cls: type) -> RemoteModule:
 def with_remote_modules(model: nn.Module, plan: Plan | None) -> Plan | None:
     """``plan``, with each `RemoteModule` that it does not move running where it was made to."""
     homes = {
-        name: module._nbdist_home
+        plain_name(name): module._nbdist_home
         for name, module in model.named_modules()
         if name and isinstance(module, RemoteModule)
     }
