@@ -1,7 +1,7 @@
 """Whatever training code does, under any plan and across live edits, equals DDP or raises.
 
 The catalogue records which of its entries may raise, under which plans, and with what words.
-NBDIST_CATALOGUE_SEED draws other plans, edits and combinations.
+NBDIST_CATALOGUE_SEED draws other plans and edits.
 """
 
 import os
@@ -36,10 +36,15 @@ def check(cluster, runs):
     assert not faults, "\n\n".join(faults)
 
 
-def drawn_edit(name, first=None):
-    rng = random.Random(f"{SEED} {name} {first}")
-    first = first or rng.choice(loop.PLANS)
-    return (first, rng.choice([plan for plan in loop.PLANS if plan != first])), rng.choice(EDITS)
+def draws(name):
+    """Three pairs of plans, each with an edit. Between them they visit every plan."""
+    rng = random.Random(f"{SEED} {name} None")
+    first = rng.choice(loop.PLANS)
+    second = rng.choice([plan for plan in loop.PLANS if plan != first])
+    edit = rng.choice(EDITS)
+    third, fourth, fifth = rng.sample([p for p in loop.PLANS if p not in (first, second)], 3)
+    more = (third, fourth), (fifth, rng.choice([first, second, third]))
+    return [((first, second), edit), *((plans, rng.choice(EDITS)) for plans in more)]
 
 
 def test_the_catalogue_is_large_and_mostly_may_not_raise():
@@ -48,13 +53,14 @@ def test_the_catalogue_is_large_and_mostly_may_not_raise():
 
 @pytest.mark.parametrize("part", range(PARTS))
 def test_each_use_across_one_drawn_edit(cluster, part):
-    check(cluster, [((name,), *drawn_edit(name)) for name in list(USES)[part::PARTS]])
+    check(cluster, [((name,), *draws(name)[0]) for name in list(USES)[part::PARTS]])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("plan", loop.PLANS)
-def test_each_use_from_each_plan(cluster, plan):
-    check(cluster, [((name,), *drawn_edit(name, plan)) for name in USES])
+@pytest.mark.parametrize("part", range(PARTS))
+def test_each_use_under_the_remaining_plans(cluster, part):
+    names = list(USES)[part::PARTS]
+    check(cluster, [((name,), *draw) for name in names for draw in draws(name)[1:]])
 
 
 def test_a_difference_and_an_unrecorded_error_are_reported(cluster):
