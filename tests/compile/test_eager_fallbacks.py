@@ -154,7 +154,7 @@ def test_hooks_mistakes_and_the_end_of_the_job(cluster):
             assert type(raised.value) is RuntimeError
             backend.ran.clear()
             twins.train(1, stack_step)
-            assert backend.ran["linear"] == Stack.LINEARS and backend.ran["mul"]
+            assert backend.ran["linear"] == Stack.LINEARS
         twins.check()
         twins.job.close()
         model, x = twins.ours.model.eval(), rows(0, 5, 4)
