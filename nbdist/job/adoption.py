@@ -6,7 +6,8 @@ values. The others stay where they are, and those that have left the model becom
 
 import warnings
 import zlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -76,6 +77,17 @@ class Adopter:
 
     def before_move(self) -> None:
         self._catch_up(self._has_changed() or self._by_forward)
+
+    @contextmanager
+    def closing(self) -> Iterator[None]:
+        """A job that ends need not take in new parameters, which may be beyond its plan."""
+        if self._seen is not None and (self._rebound or self._seen.rebound()):
+            self._adopt()
+        self._adopting = True
+        try:
+            yield
+        finally:
+            self._adopting = False
 
     def _catch_up(self, due: bool) -> None:
         if self._adopting or not (due or self._by_forward):

@@ -422,10 +422,10 @@ def fill(slot: Slot, value: Tensor, grad: Tensor | None) -> None:
     """Make the parameter an ordinary one, with this value."""
     param: Any = slot.param
     vars(param).pop("_nbdist_handler", None)
-    if isinstance(param, Intercepted):
-        other = vars(param).pop("_nbdist_plain").requires_grad_(slot.param.requires_grad)
-        other.data = value
-        param.__class__ = param._nbdist_class
+    if (other := vars(param).pop("_nbdist_plain", None)) is not None:
+        other.requires_grad_(slot.param.requires_grad).data = value
+        if isinstance(param, Intercepted):  # a table has given its anchor another class by now
+            param.__class__ = param._nbdist_class
         _switch(slot, other)
     elif value.data_ptr() != param.data_ptr():
         param.data.copy_(value)
