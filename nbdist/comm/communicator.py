@@ -56,6 +56,7 @@ class Communicator:
         self.failed = False  # a backend has raised, so its state is unknown
         self.lost = False  # it can't be rebuilt
         self.launching = threading.RLock()
+        self._unlaunched: list[StreamPlace] = []  # posted for the call that is being made
         self._made = 0, 0  # what `_progress` counted in earlier epochs
 
     def build(self, store: dist.Store) -> dict[str, Any]:
@@ -78,7 +79,7 @@ class Communicator:
     def opened(self, calls: CollectiveChecker, backends: dict[str, Any]) -> None:
         self.checker, self.backends, self.problem, self.failed = calls, backends, None, False
         self.nccl = list({id(b): b for b in backends.values() if b.name() == "nccl"}.values())
-        self._made = 0, 0
+        self._made, self._unlaunched = (0, 0), []
         self.register()
         with self.calling(list):
             for backend in self.nccl:
@@ -98,6 +99,7 @@ class Communicator:
         """Count a collective, and refuse it if a peer has made a different one in its place."""
         place = StreamPlace(self.stream, count_call(self.stream), self.others)
         if (calls := self.checker) is not None:
+            self._unlaunched.append(place)
             calls.post(place.stream, place.number, signature)
             for peer, theirs in calls.read(*place).items():
                 if not checker.same(signature, theirs):
@@ -112,6 +114,7 @@ class Communicator:
     def compare_sizes(self, place: StreamPlace, sending: bool, size: int, exact: bool) -> None:
         """Refuse a transfer that doesn't fit its receiver's tensor, or isn't ``exact``."""
         if (calls := self.checker) is not None:
+            self._unlaunched.append(place)
             calls.post(place.stream, place.number, str(size))
             for peer, theirs in calls.read(*place).items():
                 ends = [(self.members[self.me], size), (self.members[peer], int(theirs))]
@@ -147,6 +150,8 @@ class Communicator:
             nccl_abort.forget_reached()
         try:
             with blocked_on(describe, timed):
+                if places:
+                    self._unlaunched = []
                 yield
         except Exception as error:
             self.failed = True
@@ -208,12 +213,20 @@ class Communicator:
 
     def _pause(self) -> bool:
         """Tell the others that this member launches nothing more, if it has nothing on gloo."""
-        idle = self._launches_end(0.2) and all(
-            one.is_over() and one.ends_within(None) for one in self._on_gloo()
-        )
+        if ended := self._launches_end(0.2):
+            self._withdraw_unlaunched()
+        idle = ended and all(one.is_over() and one.ends_within(None) for one in self._on_gloo())
         if (calls := self.checker) is not None and idle and not self.failed:
             calls.set_state(checker.PAUSED)
         return idle and not self.failed and self.problem is None
+
+    def _withdraw_unlaunched(self) -> None:
+        """A signal's handler may raise between a post and its launch. Peers would wait for it."""
+        places, self._unlaunched = self._unlaunched, []
+        if (calls := self.checker) is not None:
+            for place in places:
+                self.failed = True
+                calls.withdraw(place.stream, place.number)
 
     def _progress(self) -> tuple[int, int] | None:
         """Its collectives, and its sends less its receives; None if it is closed."""

@@ -25,8 +25,10 @@ def drain(flying: Sequence[Launched], checker: CollectiveChecker, patience: floa
     """Return once nothing moves. Members that haven't closed the group get ``patience`` seconds."""
     began = time.monotonic()
     for one in flying:
-        if one.matched():
-            one.ends_within(timedelta(seconds=max(0.01, began + _DRAIN_SECONDS - time.monotonic())))
+        # A member that was stopped just before its launch takes its post back.
+        while one.matched() and not one.ends_within(timedelta(milliseconds=10)):
+            if time.monotonic() - began > _DRAIN_SECONDS:
+                break
     # A call that only some members have launched moves its first messages, and then stalls.
     unsure = len(checker.states()) > 2 or 0 in checker.states()  # 0: on another host
     partial = unsure and not all(one.is_over() for one in flying)

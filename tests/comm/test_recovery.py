@@ -13,6 +13,8 @@ import torch.distributed as dist
 
 from nbdist import comm
 from nbdist.comm import communicator
+from nbdist.comm.checker import CollectiveChecker
+from nbdist.runtime import threads
 from tests.comm import models
 from tests.comm.crew import Crew, Failed
 from tests.comm.models import rank_sum
@@ -29,6 +31,22 @@ def test_an_exception_releases_the_peers_and_subgroups_keep_working(crew):
     assert [one.type for one in crew.attempt(work)] == ["Aborted", "Aborted", "ValueError"]
     assert crew.run(rank_sum) == [111] * 3
     assert crew.run(lambda: rank_sum(models.kept["pair"]), on=["trainer0", "trainer2"]) == [101] * 2
+
+
+def test_nobody_waits_for_a_call_that_was_announced_and_never_launched(crew):
+    def work():
+        if dist.get_rank() == 1:
+            with mock.patch.object(CollectiveChecker, "read", side_effect=ValueError("a signal")):
+                rank_sum()
+        rank_sum()
+
+    def still_closing():
+        closers = [one for one in threading.enumerate() if one.name == "nbdist-close"]
+        return not threads.join(closers, 4)  # waiting for that call would take 10 seconds
+
+    assert [one.type for one in crew.attempt(work)] == ["Aborted", "ValueError", "Aborted"]
+    assert crew.run(still_closing) == [False] * 3
+    assert crew.run(rank_sum) == [111] * 3
 
 
 def test_groups_can_be_made_after_a_failure_in_making_one(crew):
