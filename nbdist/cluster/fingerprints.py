@@ -72,6 +72,13 @@ def settings(value: Any) -> dict[str, Any]:
     }
 
 
+def holds_trainer_state(value: Any) -> bool:
+    """Whether it is an optimizer or a scheduler, or a list, tuple or dict of them."""
+    if type(value) in (list, tuple, dict):
+        value = next(iter(value.values() if type(value) is dict else value), None)
+    return is_trainer_state(value)
+
+
 def is_trainer_state(value: Any) -> bool:
     return _is_torch(value, "torch.optim", "Optimizer") or _is_torch(
         value, "torch.optim.lr_scheduler", "LRScheduler"

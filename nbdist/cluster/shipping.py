@@ -11,7 +11,7 @@ from typing import Any
 
 from nbdist import runtime
 from nbdist.cluster.errors import ClusterError
-from nbdist.cluster.fingerprints import Fingerprint, fingerprint, is_trainer_state, settings
+from nbdist.cluster.fingerprints import Fingerprint, fingerprint, holds_trainer_state, settings
 from nbdist.cluster.reads import Reads, names_in_code
 from nbdist.cluster.screen import ipython
 from nbdist.rpc.serializer import Packer
@@ -211,7 +211,9 @@ class _Load:
         seen, modules = {*self._pushed, *self._gaps}, []
         wanted = self._reads.surely | self._reads.maybe
         while todo := (wanted | packer.uses) - seen:
-            name = min(todo, key=lambda name: (is_trainer_state(self._namespace.get(name)), name))
+            name = min(
+                todo, key=lambda name: (holds_trainer_state(self._namespace.get(name)), name)
+            )
             seen.add(name)
             if name not in self._namespace or (lacks := self._lacks(name)) is None:
                 continue
@@ -239,7 +241,7 @@ class _Load:
         return binding
 
     def _add(self, packer: _NotebookPacker, what: str, value: Any) -> int:
-        packer.known = self._already_there() if is_trainer_state(value) else {}
+        packer.known = self._already_there() if holds_trainer_state(value) else {}
         try:
             return packer.add(value)
         except Exception as error:

@@ -250,3 +250,21 @@ def test_wrappers_and_hooks_of_a_step_see_whole_tensors(cluster):
 
     cluster.call(run)
     cluster.call(run_hidden)
+
+
+@pytest.mark.slow
+def test_a_compiled_step(cluster):
+    def step(side, number):
+        loss_of(side.call, number).backward()
+        side.update()
+        side.optimizer.zero_grad()
+
+    def run():
+        twins = Twins(PLANS["mixed"], optimize=lambda m: optim.SGD(m.parameters(), 0.1, 0.9))
+        twins.ours.update = torch.compile(twins.ours.optimizer.step, backend="eager")
+        twins.reference.update = twins.reference.optimizer.step
+        twins.train(3, step)
+        twins.check()
+        return twins.job.step
+
+    assert set(cluster.call(run).values()) == {3}

@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from torch import nn
+from torch import nn, optim
 
 import nbdist
 from nbdist import Plan
@@ -127,6 +127,20 @@ def test_embeddings_are_estimated_and_right_for_the_example(clusters, words):
     measured, found = measure_and_predict(clusters(4, 3), build, OPTIMIZERS["sgd"], plan)
     assert not differences(found.traffic, measured.select(step=2))
     assert found.traffic.estimated == {"words.weight", "users.weight", "tags.weight"}
+
+
+def test_several_optimizers_and_updates_on_owners(cluster):
+    def optimize(params):
+        params = list(params)
+        first, *matrices = (p for p in params if p.dim() == 2)
+        vectors = [p for p in params if p.dim() < 2]
+        return [optim.Adafactor([first]), optim.Muon(matrices), optim.AdamW(vectors)]
+
+    plan = Plan(place={"*weight": ("dp", None), "*bias": "ps0"})
+    measured, found = measure_and_predict(cluster, MODELS["mlp"], optimize, plan)
+    assert found.traffic.total(kind="optimizer", phase="update")
+    assert not differences(found.traffic, measured.select(step=2))
+    assert held(found.traffic) == held(measured)
 
 
 def test_remote_modules(cluster):

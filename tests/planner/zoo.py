@@ -129,14 +129,13 @@ def train(build, optimize, plan, steps, limit=None, autocast=False):
     """On the trainers. It stops after a further backward, so that the gradients are there."""
     with bucket_limit(limit), torch.autocast("cpu", enabled=autocast, cache_enabled=False):
         model, example = build()
-        optimizer = optimize(model.parameters())
-        nbdist.distribute(model, optimizer, plan, example=example)
+        job = nbdist.distribute(model, optimize(model.parameters()), plan, example=example)
         for step in range(steps + 1):
-            optimizer.zero_grad()
+            model.zero_grad()
             output = model(*example)
             (output if torch.is_tensor(output) else output[0]).float().square().mean().backward()
-            if step < steps:
-                optimizer.step()
+            for one in job.optimizers if step < steps else ():
+                one.step()
 
 
 def differences(predicted, measured):
