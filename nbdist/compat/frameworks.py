@@ -14,9 +14,11 @@ _PATCHES = {
     "accelerate.accelerator": "nbdist.integrations.accelerator:patch",
     "transformers.trainer": "nbdist.integrations.trainer:patch",
     "transformers.trainer_seq2seq": "nbdist.integrations.trainer:patch_seq2seq",
-    "lightning.fabric.strategies.ddp": "nbdist.integrations.lightning_ddp:patch_launcher",
+    "lightning.fabric.strategies.ddp": "nbdist.integrations.lightning_ddp:patch_fabric",
     "lightning.pytorch.strategies.ddp": "nbdist.integrations.lightning_ddp:patch",
+    "lightning.pytorch.strategies.strategy": "nbdist.integrations.lightning_ddp:patch_base",
     "pytorch_lightning.strategies.ddp": "nbdist.integrations.lightning_ddp:patch",
+    "pytorch_lightning.strategies.strategy": "nbdist.integrations.lightning_ddp:patch_base",
 }
 
 

@@ -5,12 +5,13 @@ from functools import partial
 from typing import Any
 
 from nbdist._torch import comm as private
+from nbdist._torch import dynamo
 from nbdist.job import Job, registry
 
 
 def job_of(model: Any) -> Job | None:
     """The open job of ``model``, or of the module that `torch.compile` has wrapped in it."""
-    model = getattr(model, "_orig_mod", model)
+    model = dynamo.original(model)
     return next((job for job in registry.open_jobs() if job.model is model), None)
 
 

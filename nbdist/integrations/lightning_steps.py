@@ -23,6 +23,14 @@ def install(module: nn.Module) -> None:
         module.forward = partial(_forward, module, own)  # type: ignore[method-assign]
 
 
+def remove(module: nn.Module) -> None:
+    installed: Any = vars(module).get("forward")
+    if getattr(installed, "func", None) is _forward:
+        del module.forward
+        if (own := installed.args[1]) is not None:
+            module.forward = own  # type: ignore[method-assign]
+
+
 def example(*args: Any) -> spmd.Example:
     """That of a ``training_step`` with these arguments."""
     return spmd.abstract(args, {"lightning_step": "training_step"})

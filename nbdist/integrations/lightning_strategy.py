@@ -15,7 +15,7 @@ from nbdist.sharding import coordinator
 
 try:
     from lightning.pytorch.plugins.environments import TorchElasticEnvironment
-    from lightning.pytorch.strategies import DDPStrategy
+    from lightning.pytorch.strategies import DDPStrategy, Strategy
     from lightning.pytorch.trainer.states import TrainerFn
     from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 except ModuleNotFoundError as error:
@@ -95,19 +95,17 @@ class LightningStrategy(DDPStrategy):
         if fitting:
             self.setup_optimizers(trainer)
         self.setup_precision_plugin()
+        job = self._distribute(self.optimizers if fitting else None)
+        self._job = job
         lightning_steps.install(module)
-        self._job = self._distribute(self.optimizers if fitting else None)
-        module._device = self.root_device  # only .to() would set it
+        self.model_to_device()  # for its metrics, which Lightning moves to the CPU after each run
         waiting, self._after_setup = self._after_setup, None
         for restore in waiting or ():
             restore()
 
     def teardown(self) -> None:
-        """Lightning's would move the module and the optimizers' state to the CPU."""
-        assert self.accelerator is not None
-        self.precision_plugin.teardown()
-        self.accelerator.teardown()
-        self.checkpoint_io.teardown()
+        """DDP's would swap the module's synchronised batch norms back, under the job."""
+        Strategy.teardown(self)
 
     @property
     def _module(self) -> Any:
@@ -130,6 +128,7 @@ class LightningStrategy(DDPStrategy):
             batch = self.batch_to_device(self._example)
             indexed = is_param_in_hook_signature(module.training_step, "batch_idx", min_args=2)
             example = lightning_steps.example(*([batch, 0] if indexed else [batch]))
+        lightning_steps.install(module)  # for tracing the example
         return distribute(module, optimizers or None, plan, self._name, example)
 
     # Steps
