@@ -378,15 +378,21 @@ class Job:
             if kind == "table":
                 from nbdist.ps.tables.store import TableStore
 
-                self._stores[kind] = TableStore(state, on_grad)
+                self._stores[kind] = TableStore(state, on_grad, self._staleness)
             else:
                 from nbdist.ps.dense.store import ServedStore
 
                 self._stores[kind] = ServedStore(
-                    state, self.unsharded, on_grad, self.gradients.settle
+                    state, self.unsharded, on_grad, self.gradients.settle, self._staleness
                 )
             state.stores.append(self._stores[kind])
         return self._stores[kind]
+
+    @cached_property
+    def _staleness(self) -> Any:
+        from nbdist.ps.staleness import StalenessClient
+
+        return StalenessClient(self.state)
 
     def _memory(self) -> dict[tuple[Any, str], int]:
         total: Counter[tuple[Any, str]] = Counter()

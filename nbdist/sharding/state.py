@@ -60,10 +60,6 @@ class JobState:
     _optimizer_by_param: dict[int, Optimizer] = field(default_factory=dict)
 
     @property
-    def optimizer(self) -> Any:
-        return self.optimizers[0] if self.optimizers else None
-
-    @property
     def phase(self) -> str | None:
         """Which pass is running, if any."""
         return "backward" if autograd.in_backward() else "forward" if self.depth else None

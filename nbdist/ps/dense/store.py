@@ -17,13 +17,13 @@ from nbdist.ps.dense import rows, staging
 from nbdist.ps.dense.block import HostedBlock
 from nbdist.ps.dense.geo import LocalCopy
 from nbdist.ps.dense.servers import Servers
-from nbdist.ps.dense.staleness import StalenessClient
 from nbdist.ps.dense.tensor import ServedTensor
 from nbdist.ps.ledger import Factor
 from nbdist.ps.pinned import download, upload
 from nbdist.ps.prediction import mode_of
 from nbdist.ps.remote.placed import PlacedModules
 from nbdist.ps.route import ask
+from nbdist.ps.staleness import StalenessClient
 from nbdist.sharding import coordinator
 from nbdist.sharding.precision import CastOf, overwritten
 from nbdist.sharding.state import JobState
@@ -38,6 +38,7 @@ class ServedStore(Store):
         unsharded: UnshardedCache,
         on_grad: Callable[[Slot], None],
         settle_grads: Callable[[], None],
+        staleness: StalenessClient,
     ) -> None:
         super().__init__()
         self.job, self._unsharded = job, unsharded
@@ -45,7 +46,8 @@ class ServedStore(Store):
         self.served: dict[Slot, ServedTensor] = {}
         self._copies: dict[Slot, LocalCopy] = {}
         self._staged: dict[Slot, tuple[ServedTensor, LocalCopy | None]] = {}
-        self._servers, self._staleness = Servers(job), StalenessClient(job)
+        self._servers, self._staleness = Servers(job), staleness
+        self._turn = 0
         self._modules = PlacedModules(
             job, self.served, self._before_remote_use, on_grad, settle_grads
         )
@@ -132,13 +134,15 @@ class ServedStore(Store):
             for served in self.served.values():
                 served.forget()
         self._servers.keep(self.served.values())
-        self._staleness.arrange(resolved, self._servers.workers)
+        self._staleness.arrange(self, resolved, self._servers.workers)
         self._modules.arrange(resolved)
 
     # Values
 
     def start_forward(self) -> None:
-        if self._staleness.start_forward():
+        self._staleness.start_forward()
+        if self._turn != self._staleness.turns:
+            self._turn = self._staleness.turns
             self._unsharded.release_all()
             self._forget(self.served.values())
 
@@ -256,7 +260,7 @@ class ServedStore(Store):
         if self._copies and self._local_steps >= self.job.plan.geo_steps:
             self._exchange()
             self._await_servers()
-        self._staleness.finish()
+        self._staleness.finish(self)
 
     def _await_servers(self) -> None:
         """Whoever learns that this step has returned must find it on the servers."""
@@ -267,7 +271,7 @@ class ServedStore(Store):
         if not self._sync:
             self._exchange()
         self._forget(self.served.values())
-        self._staleness.finish()
+        self._staleness.finish(self)
         unchecked = [served for served in self.served.values() if served.unchecked]
         for served in unchecked:
             served.unchecked = False
@@ -279,7 +283,7 @@ class ServedStore(Store):
     def recover(self, replaced: frozenset[str]) -> None:
         self._modules.reset()
         self._servers.check_alive(replaced)
-        self._staleness.finish()
+        self._staleness.finish(self)
         self._steps = 0
         self._writes.clear()
         for copy in self._copies.values():

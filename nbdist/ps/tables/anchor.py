@@ -28,6 +28,18 @@ class Binding(Protocol):
     """What connects a module to its rows: a `Local`, or a job."""
 
     table: ShardedTable
+    anchor: nn.Parameter
+
+    @property
+    def device(self) -> torch.device:
+        """Where looked-up rows go."""
+
+    @property
+    def trained(self) -> bool:
+        """Whether the anchor needs a gradient."""
+
+    def before_lookup(self) -> None:
+        """Do what has to wait for the shards, so that the lookup itself does not."""
 
     def add(self, gradient: RowGradient) -> None:
         """Take a gradient from backward."""
@@ -81,6 +93,17 @@ class Local:
         self._shown = False
         anchor.__class__ = Anchor
         register(anchor, self)
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cpu") if self.anchor.is_meta else self.anchor.device
+
+    @property
+    def trained(self) -> bool:
+        return self.anchor.requires_grad
+
+    def before_lookup(self) -> None:
+        self.table.catch_up()
 
     def add(self, gradient: RowGradient) -> None:
         self._drop_if_zeroed()

@@ -1,6 +1,8 @@
 """`DynamicEmbeddingBag`: lookups that are summed or averaged."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -8,7 +10,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from nbdist.ps.pinned import upload
-from nbdist.ps.tables.embedding import DynamicEmbedding, as_keys
+from nbdist.ps.tables.embedding import DynamicEmbedding
+from nbdist.ps.tables.lookup import RowRequest, as_keys
 
 
 class DynamicEmbeddingBag(DynamicEmbedding):
@@ -42,15 +45,29 @@ class DynamicEmbeddingBag(DynamicEmbedding):
 
         Bags are the runs of 1-D ``ids`` that start at ``offsets``, or else lie along the last dim.
         """
+        request, reduce = self._begin(ids, offsets, per_sample_weights)
+        return reduce(*self._lookup(request.ids, spread=False))
+
+    def _begin(
+        self, ids: Any, offsets: Tensor | None = None, weights: Tensor | None = None
+    ) -> tuple[RowRequest, Callable[..., Tensor]]:
         ids = as_keys(ids)
-        weights = per_sample_weights
         if weights is not None and weights.shape != ids.shape:
             raise ValueError(
                 f"per_sample_weights has shape {tuple(weights.shape)}, but the ids have "
                 f"{tuple(ids.shape)}. Give one weight per id."
             )
-        starts, shape = self._bags(ids, offsets)
-        rows, inverse = self._lookup(ids, spread=False)
+        reduce = partial(self._reduce, *self._bags(ids, offsets), weights)
+        return RowRequest(self, ids, False), reduce
+
+    def _reduce(
+        self,
+        starts: Tensor,
+        shape: tuple[int, ...],
+        weights: Tensor | None,
+        rows: Tensor,
+        inverse: Tensor,
+    ) -> Tensor:
         starts = upload(starts, rows.device)
         if weights is None:
             return F.embedding_bag(inverse, rows, starts, mode=self.mode).view(*shape, self.dim)

@@ -6,20 +6,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Literal, Self, overload
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
-from torch.nn import functional as F
 
-from nbdist._torch.tables import inside_ddp
-from nbdist.ps.pinned import upload
 from nbdist.ps.tables import state
 from nbdist.ps.tables.anchor import Binding, Local, binding_of
-from nbdist.ps.tables.gradient import RowGradient, sum_rows
-from nbdist.ps.tables.hashing import Ints
+from nbdist.ps.tables.lookup import Found, RowRequest, as_keys, flat_keys, look_up
 from nbdist.ps.tables.spec import Spec, TableProgress
-from nbdist.ps.tables.table import Fetched, ShardedTable
+from nbdist.ps.tables.table import ShardedTable
 
 
 class DynamicEmbedding(nn.Module):
@@ -88,8 +82,7 @@ class DynamicEmbedding(nn.Module):
 
         In ``eval()`` nothing changes: an unknown id gives the row that it would start with.
         """
-        ids = as_keys(ids)
-        return self._lookup(ids, spread=True)[0]
+        return self._lookup(as_keys(ids), spread=True)[0]
 
     def upsert(self, keys: Any, rows: Any) -> None:
         """Insert or overwrite rows. A key that is given twice gets its last row."""
@@ -100,11 +93,11 @@ class DynamicEmbedding(nn.Module):
                 f"Keys of shape {tuple(keys.shape)} need rows of shape "
                 f"{(*keys.shape, self.dim)}, not {tuple(rows.shape)}."
             )
-        self._bound().table.upsert(_flat(keys), rows.reshape(-1, self.dim))
+        self._bound().table.upsert(flat_keys(keys), rows.reshape(-1, self.dim))
 
     def remove(self, keys: Any) -> None:
         """Drop rows, with their optimizer slots and scores. Unknown keys are ignored."""
-        self._bound().table.remove(_flat(as_keys(keys)))
+        self._bound().table.remove(flat_keys(as_keys(keys)))
 
     def export(self) -> tuple[Tensor, Tensor]:
         """A copy of all keys, ascending, and of their rows, on the CPU."""
@@ -141,39 +134,12 @@ class DynamicEmbedding(nn.Module):
         rows = like.new_zeros(*shape, self.dim, dtype=self.weight.dtype)
         return rows.requires_grad_(self.weight.requires_grad)
 
-    def _lookup(self, ids: Tensor, spread: bool) -> tuple[Tensor, Tensor]:
-        """Rows, attached to autograd, and for each flattened id its index in them.
+    def _begin(self, ids: Any) -> tuple[RowRequest, Callable[..., Tensor]]:
+        """`forward` in two halves: what to look up, and what turns the `Found` into the result."""
+        return RowRequest(self, as_keys(ids), True), lambda rows, _: rows
 
-        With ``spread``, the rows come already arranged as the ids are.
-        """
-        if torch.compiler.is_exporting():
-            raise RuntimeError(
-                "A DynamicEmbedding can't be exported as a graph. Build an nn.Embedding from its "
-                "export() instead."
-            )
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(self._fetch)(ids, spread)
-        return self._fetch(ids, spread)
-
-    def _fetch(self, ids: Tensor, spread: bool) -> tuple[Tensor, Tensor]:
-        weight = self.weight
-        if ids.untyped_storage().device.type == "meta":  # Meta or fake: only shapes are wanted.
-            return self._zeros(ids, *(ids.shape if spread else [ids.numel()])), ids.flatten()
-        binding = self._bound()
-        trained = torch.is_grad_enabled() and weight.requires_grad
-        if trained and isinstance(binding, Local) and inside_ddp():
-            raise RuntimeError(
-                "DistributedDataParallel would give each trainer a DynamicEmbedding of its own. "
-                "Use nbdist.distribute(model, optimizer), which shares one table between them."
-            )
-        fetched = binding.table.fetch(_flat(ids), insert=self.training, unique=self.unique)
-        rows = upload(fetched.rows, self._home())
-        inverse = upload(torch.from_numpy(fetched.inverse), rows.device)
-        if spread:
-            rows = F.embedding(inverse.view(ids.shape), rows)
-        if trained:
-            rows = _AttachRows.apply(weight, self, fetched._replace(rows=rows.detach()), spread)
-        return rows, inverse
+    def _lookup(self, ids: Tensor, spread: bool) -> Found:
+        return look_up([RowRequest(self, ids, spread)])[0]
 
     def _home(self) -> torch.device:
         device = self.weight.device
@@ -181,9 +147,10 @@ class DynamicEmbedding(nn.Module):
 
     def _bound(self) -> Binding:
         """The binding, after following the anchor if that was cast, moved or replaced."""
-        old, weight = self._binding, self.weight
+        old = self._binding
         if not isinstance(old, Local):
             return old
+        weight = self.weight
         if old.anchor is not weight and (weight.numel() or binding_of(weight) is not None):
             raise ValueError(
                 "A DynamicEmbedding's weight is an empty anchor, which can't be tied or assigned. "
@@ -257,52 +224,6 @@ class DynamicEmbedding(nn.Module):
         self._binding = Local(self.weight, ShardedTable.local(spec, self._home()))
         progress, whole = state.decode(entries, spec)
         self._binding.table.restore(progress, [whole])
-
-
-class _AttachRows(torch.autograd.Function):
-    """Joins fetched rows to the anchor in the graph, and hands their gradient to the table."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, anchor: Tensor, module: DynamicEmbedding, fetched: Fetched, spread: bool
-    ) -> Tensor:
-        ctx.module, ctx.keys, ctx.distinct = module, fetched.keys, module.unique
-        ctx.inverse = fetched.inverse if spread else None
-        return fetched.rows
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
-        if ctx.inverse is not None:
-            grad = sum_rows(grad.reshape(-1, grad.shape[-1]), ctx.inverse, len(ctx.keys))
-        ctx.module._binding.add(RowGradient(ctx.keys, grad, ctx.distinct))
-        return None, None, None, None
-
-
-def as_keys(ids: Any) -> Tensor:
-    """``ids`` as int64, or an error if that could change them."""
-    if not isinstance(ids, Tensor):
-        array = np.asarray(ids)
-        if array.dtype.kind not in "iufb":
-            raise TypeError(
-                "Ids must be integers that fit 64 bits. Turn strings into keys with "
-                "nbdist.hash_strings(strings)."
-            )
-        ids = torch.from_numpy(array.copy() if array.size else array.astype(np.int64))
-    if ids.dtype == torch.uint64:
-        return ids.view(torch.int64)
-    if ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
-        if not ids.numel():  # torch.tensor([]) is float32.
-            return ids.long()
-        raise TypeError(
-            f"Ids must be integers, not {ids.dtype}. Keep them as int64 from the start: a float "
-            "can't tell large ids apart, so .long() may be too late."
-        )
-    return ids.long()
-
-
-def _flat(keys: Tensor) -> Ints:
-    return keys.cpu().contiguous().view(-1).numpy()
 
 
 def _whole(name: str, value: Any, least: float) -> int:

@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from nbdist.ps.pinned import upload
+from nbdist.ps.tables import kernels
 from nbdist.ps.tables.hashing import Ints, deduplicate
+from nbdist.ps.tables.storage import as_array, fits_kernels
 
 
 class RowGradient(NamedTuple):
@@ -42,7 +43,8 @@ def joined(parts: Sequence[RowGradient]) -> RowGradient:
 
 def summed(parts: Sequence[RowGradient]) -> RowGradient:
     """One row per key. May be one of the parts itself."""
-    parts = [part for part in parts if len(part.keys)] or parts[:1]
+    if len(parts) > 1:
+        parts = [part for part in parts if len(part.keys)] or parts[:1]
     if len(parts) == 1 and parts[0].distinct:
         return parts[0]
     whole = joined(parts)
@@ -52,11 +54,7 @@ def summed(parts: Sequence[RowGradient]) -> RowGradient:
 
 def sum_rows(values: Tensor, targets: Ints, count: int) -> Tensor:
     """``count`` rows, where row i is the sum of the ``values`` whose target is i."""
-    if values.is_cpu and values.dtype == torch.float32 and 0 < count <= 1 << 16:
-        # A radix sort and PyTorch's fused bag kernel take half the time of index_add_.
-        order = torch.from_numpy(np.argsort(targets.astype(np.uint16), kind="stable"))
-        sizes = np.bincount(targets, minlength=count)
-        starts = torch.from_numpy(sizes.cumsum() - sizes)
-        return F.embedding_bag(order, values.contiguous(), starts, mode="sum")
+    if fits_kernels(values):
+        return torch.from_numpy(kernels.sum_rows(as_array(values), targets, count))
     index = upload(torch.from_numpy(targets), values.device)
     return values.new_zeros(count, values.shape[1]).index_add_(0, index, values)

@@ -10,6 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from nbdist.ps.tables import kernels
+
 Ints = NDArray[np.int64]
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
@@ -27,33 +29,17 @@ def mix(values: NDArray[Any]) -> NDArray[np.uint64]:
 
 
 def owners(keys: Ints, shards: int) -> NDArray[np.uint16]:
-    """The shard of each key. It comes from the hash's low half; a shard's index uses the high."""
+    """The shard of each key."""
     low = mix(keys) & np.uint64(0xFFFFFFFF)
     return ((low * np.uint64(shards)) >> np.uint64(32)).astype(np.uint16)
 
 
 def deduplicate(ids: Ints) -> tuple[Ints, Ints]:
-    """Distinct ``keys`` in no set order, and ``inverse`` such that ``keys[inverse] == ids``.
+    """Distinct ``keys``, as first used, and ``inverse`` such that ``keys[inverse] == ids``.
 
-    Several times as fast as `numpy.unique`, which sorts. Ids race for the buckets of a scratch
-    table; each winner speaks for its repeats, and the ids that lost to another try again.
+    Several times as fast as `numpy.unique`, which sorts.
     """
-    every = np.arange(len(ids))
-    speaker = np.empty_like(every)
-    pending, hashes = every, ids.view(np.uint64)
-    while len(pending):
-        bits = (2 * len(pending)).bit_length()
-        hashes = mix(hashes + _GOLDEN)
-        buckets = (hashes >> np.uint64(64 - bits)).view(np.int64)
-        winners = np.empty(1 << bits, np.int64)
-        winners[buckets] = pending
-        speaker[pending] = won = winners.take(buckets)
-        lost = np.flatnonzero(ids.take(won) != ids.take(pending))
-        pending, hashes = pending.take(lost), hashes.take(lost)
-    speakers = np.flatnonzero(speaker == every)
-    number = np.empty_like(every)
-    number[speakers] = every[: len(speakers)]
-    return ids.take(speakers), number.take(speaker)
+    return kernels.deduplicate(np.ascontiguousarray(ids))
 
 
 @cache

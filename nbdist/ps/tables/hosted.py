@@ -1,27 +1,62 @@
-"""A shard on a server, or on a trainer that serves it, and the metered link to it."""
+"""Shards on a server, or on a trainer that serves them, and the metered links to them.
 
-from collections.abc import Callable, Sequence
+Calls that are made inside `batched` leave as one message to each worker, with the tensors of one
+width joined.
+"""
+
+import pickle
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from time import perf_counter
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from nbdist import comm
-from nbdist.plan import Block
-from nbdist.ps.client import host
+from nbdist.plan import Block, Device
+from nbdist.ps import client, server
 from nbdist.ps.errors import RemoteError
-from nbdist.ps.route import Part, Request, Route, ask
 from nbdist.ps.tables.shard import Reply, TableShard
 from nbdist.ps.tables.spec import Spec, TableFullError
 from nbdist.ps.wire import Method
+from nbdist.rpc.serializer import Packer
 
 _PHASES: dict[Method, str] = {
     TableShard.lookup: "forward",
     TableShard.peek: "forward",
+    TableShard.refresh: "forward",
     TableShard.size_with: "forward",
     TableShard.push: "backward",
     TableShard.lowest: "update",
     TableShard.gradient: "update",
 }
+
+Packed = tuple[bytes, list[Tensor]]
+
+
+def pack(items: Sequence[tuple[Sequence[Tensor], Any]]) -> Packed:
+    """Items of tensors and other data as one pickle, and one tensor for each dtype and width."""
+    groups: dict[Any, list[Tensor]] = {}
+    numbers: dict[Any, int] = {}
+    outline = []
+    for tensors, data in items:
+        where = []
+        for tensor in tensors:
+            kind = tensor.dtype, tensor.shape[1:], tensor.device
+            groups.setdefault(kind, []).append(tensor)
+            where.append(numbers.setdefault(kind, len(numbers)))
+        outline.append((where, data))
+    lengths = [[tensor.shape[0] for tensor in group] for group in groups.values()]
+    joined = [group[0] if len(group) == 1 else torch.cat(group) for group in groups.values()]
+    return Packer(in_band=True).dumps((outline, lengths)), joined
+
+
+def unpack(plain: bytes, joined: Sequence[Tensor]) -> list[tuple[list[Tensor], Any]]:
+    outline, lengths = pickle.loads(plain)
+    parts = [iter(t.split_with_sizes(sizes)) for t, sizes in zip(joined, lengths, strict=True)]
+    return [([next(parts[number]) for number in where], data) for where, data in outline]
 
 
 class HostedShard(TableShard):
@@ -30,71 +65,162 @@ class HostedShard(TableShard):
         self._device = device
         self.close = comm.meter.memory_source(self._memory, thread_safe=True)
 
-    def ask(self, requests: Sequence[Request]) -> list[Reply]:
-        return [self.handle(method, tensors, options) for _, method, tensors, options in requests]
-
-    tell = ask
-
     def _memory(self) -> dict[tuple[str, str], int]:
         return {(self._device, kind): size for kind, size in self.rows.memory().items()}
+
+
+class ShardDispatcher:
+    """Hands each request of a message to its shard, on the worker that hosts them."""
+
+    @torch.no_grad()
+    def run(self, plain: bytes, joined: Sequence[Tensor]) -> Packed:
+        """One table's failure does not keep the others from their step."""
+        shards, replies, failure = server.hosted(), [], None
+        for tensors, (key, method, options) in unpack(plain, joined):
+            try:
+                replies.append(shards[key].handle(method, tensors, options))
+            except Exception as error:
+                failure = failure or error
+        if failure is not None:
+            raise failure
+        return pack(replies)
+
+
+class _Message:
+    """Requests to one worker, and then their replies."""
+
+    def __init__(self, handle: client.Handle) -> None:
+        self.handle, self.wanted = handle, False
+        self.requests: list[tuple[Sequence[Tensor], Any]] = []
+        self.sent = False
+        self._reply: client.Reply | None = None
+        self._replies: list[Any] | None = None
+
+    def send(self) -> None:
+        if not self.sent:
+            self.sent, packed, self.requests = True, pack(self.requests), []
+            if self.wanted:
+                self._reply = self.handle.call(ShardDispatcher.run, *packed)
+            else:
+                self.handle.post(ShardDispatcher.run, *packed)
+
+    def reply(self, position: int, what: str) -> tuple[Reply, float]:
+        """One reply, and the seconds that it was waited for."""
+        if self._replies is not None:
+            return self._replies[position], 0.0
+        started = perf_counter()
+        for message in list((_unsent.get() or {}).values()):
+            message.send()
+        assert self._reply is not None
+        self._replies = unpack(*_result(self._reply, what))
+        return self._replies[position], perf_counter() - started
+
+
+_unsent: ContextVar[dict["TableHost", _Message] | None] = ContextVar("unsent", default=None)
+
+
+@contextmanager
+def batched() -> Iterator[None]:
+    """Hold back the calls to shards until the end, or until a reply is waited for."""
+    if _unsent.get() is not None:
+        yield
+        return
+    messages: dict[TableHost, _Message] = {}
+    token = _unsent.set(messages)
+    try:
+        yield
+    finally:
+        _unsent.reset(token)
+        for message in messages.values():
+            message.send()
+
+
+class TableHost:
+    """A trainer's way to all of one job's shards on one worker. Its calls run in order."""
+
+    def __init__(self, worker: str, job_uid: str) -> None:
+        self.handle = client.host(Device(worker), f"{job_uid}/tables", ShardDispatcher)
+        self.unanswered = False
+        """Whether anything was posted since the last `sync`."""
+
+    def submit(self, tensors: Sequence[Tensor], request: Any, wanted: bool) -> tuple[_Message, int]:
+        unsent = _unsent.get()
+        message = None if unsent is None else unsent.get(self)
+        if message is None or message.sent:
+            message = _Message(self.handle)
+        position = len(message.requests)
+        message.requests.append((tensors, request))
+        message.wanted |= wanted
+        self.unanswered |= not wanted
+        if unsent is None:
+            message.send()
+        else:
+            unsent[self] = message
+        return message, position
+
+    def sync(self) -> Callable[[], None]:
+        """A function that waits until what was posted has run."""
+        reply = self.handle.sync()
+
+        def wait() -> None:
+            _result(reply, f"updating the tables on {self.handle.device.worker}")
+            self.unanswered = False
+
+        return wait
 
 
 class HostedLink:
     """Ids and scores are metered as "other", rows as "parameter" and slots as "optimizer"."""
 
-    def __init__(self, block: Block, key: str, spec: Spec, tensor: str) -> None:
+    def __init__(self, host: TableHost, block: Block, key: str, spec: Spec, tensor: str) -> None:
         device = block.device
-        self.name, self.worker = str(device), device.worker
-        handle = host(device, key, HostedShard, spec, device.device, holds=f"rows of {tensor}")
-        self._part = Part(Route(handle), key, tensor, block)
-        self._open = True
-        self.unanswered = False
-        """Whether anything was posted since the last `sync`."""
+        self.name, self.worker, self._tensor = str(device), device.worker, tensor
+        self._host, self._key, self._open = host, key, True
+        self._what = f"{tensor} from {device.worker}"
+        holds = f"rows of {tensor}"
+        self._handle = client.host(device, key, HostedShard, spec, device.device, holds=holds)
+
+    def confirm(self) -> None:
+        """Raise if the shard could not be made."""
+        _result(self._handle.sync(), self._what)
 
     def call(self, method: Method, *tensors: Tensor, **options: Any) -> Callable[[], Reply]:
-        self._leaving(method, tensors, options)
-        [answer] = ask([(self._part, method, tensors, options)])
+        message, position = self._submit(method, tensors, options, wanted=True)
 
         def wait() -> Reply:
-            if method in (TableShard.lookup, TableShard.peek):
-                return _result(answer.result, "parameter", "forward")
-            returned, info = _result(answer.result)
-            self._meter(method, returned, info if method is TableShard.dump else (), outgoing=False)
+            (returned, info), seconds = message.reply(position, self._what)
+            names = info if method is TableShard.dump else ()
+            self._meter(method, returned, names, outgoing=False, wait=seconds)
             return returned, info
 
         return wait
 
     def post(self, method: Method, *tensors: Tensor, **options: Any) -> None:
-        self._leaving(method, tensors, options)
-        self.unanswered = True
-        self._part.route.tell((self._part.key, method, tensors, options))
-        self._part.route.flush()
-
-    def sync(self) -> Callable[[], None]:
-        """A function that waits until what was posted has run."""
-        reply = self._part.route.sync()
-
-        def wait() -> None:
-            _result(reply.result, f"updating {self._part.name} on {self.worker}")
-            self.unanswered = False
-
-        return wait
+        self._submit(method, tensors, options, wanted=False)
 
     def close(self) -> None:
         if self._open:
             self._open = False
-            self._part.route.handle.close()
+            self._handle.close()
 
-    def _leaving(self, method: Method, tensors: Sequence[Tensor], options: dict[str, Any]) -> None:
+    def _submit(
+        self, method: Method, tensors: Sequence[Tensor], options: dict[str, Any], wanted: bool
+    ) -> tuple[_Message, int]:
         if not self._open:
             raise RuntimeError(
-                f"The rows of {self._part.name} were freed when its job was closed or replaced. "
+                f"The rows of {self._tensor} were freed when its job was closed or replaced. "
                 "Use the model that was distributed last."
             )
         self._meter(method, tensors, options.get("names", ()), outgoing=True)
+        return self._host.submit(tensors, (self._key, method.__name__, options), wanted)
 
     def _meter(
-        self, method: Method, tensors: Sequence[Tensor], names: Sequence[str], outgoing: bool
+        self,
+        method: Method,
+        tensors: Sequence[Tensor],
+        names: Sequence[str],
+        outgoing: bool,
+        wait: float = 0.0,
     ) -> None:
         for index, tensor in enumerate(tensors):
             if tensor.ndim == 1:
@@ -103,12 +229,13 @@ class HostedLink:
                 kind = "gradient"
             else:
                 kind = "optimizer" if names and names[index] != "rows" else "parameter"
-            self._part.record(kind, _PHASES.get(method, "move"), tensor.nbytes, outgoing)
+            tag = client.Tag(kind, _PHASES.get(method, "move"), self._tensor)
+            self._handle.record(tag, tensor.nbytes, outgoing, 0.0 if index else wait)
 
 
-def _result(wait: Callable[..., Any], *args: str) -> Any:
+def _result(reply: client.Reply, what: str) -> Any:
     try:
-        return wait(*args)
+        return reply.result(what)
     except RemoteError as error:
         if error.cause_type == TableFullError.__name__:
             raise TableFullError(str(error).partition("\n")[0]) from None

@@ -11,6 +11,9 @@ from nbdist.ps.tables.shard import Reply, TableShard
 from nbdist.ps.tables.spec import Spec
 from nbdist.ps.wire import Method
 
+Wait = Callable[[], Reply]
+"""Waits for the reply to a call. It is called once."""
+
 
 class ShardLink(Protocol):
     """Calls on one link run in order."""
@@ -19,7 +22,7 @@ class ShardLink(Protocol):
     def name(self) -> str:
         """The shard's device, such as ``"ps0/cpu"``."""
 
-    def call(self, method: Method, *tensors: Tensor, **options: Any) -> Callable[[], Reply]:
+    def call(self, method: Method, *tensors: Tensor, **options: Any) -> Wait:
         """Start a `TableShard` method, and return a function that waits for its reply."""
 
     def post(self, method: Method, *tensors: Tensor, **options: Any) -> None:
@@ -33,8 +36,9 @@ class LocalLink:
         self.shard = TableShard(spec, device)
         self.name = str(device)
 
-    def call(self, method: Method, *tensors: Tensor, **options: Any) -> Callable[[], Reply]:
-        with comm.shield():  # The stop button must not leave a key without its row.
+    def call(self, method: Method, *tensors: Tensor, **options: Any) -> Wait:
+        # The stop button must not leave a key without its row.
+        with comm.shield(), torch.no_grad():
             reply = self.shard.handle(method.__name__, tensors, options)
         return lambda: reply
 

@@ -1,6 +1,6 @@
 """One trainer's account of a table's gradient, whose rows are staged on the shards."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from nbdist.ps.ledger import Factor, GradientLedger
 from nbdist.ps.tables.gradient import RowGradient, joined, summed
+from nbdist.ps.tables.links import Wait
 from nbdist.ps.tables.rules import RowOptimizer
 from nbdist.ps.tables.shard import Stream, TableShard
 from nbdist.ps.tables.table import ShardedTable
@@ -50,18 +51,18 @@ class TableGradient:
         self.unsent.append(gradient)
         self.exists = True
 
-    def flush(self) -> None:
-        """Stage this pass. Once all sharers have returned from this, the shards have all of it."""
+    def flush(self) -> list[Wait]:
+        """Stage this pass. Once all sharers have waited, the shards have all of it."""
         if len(self._ledger.terms) >= _MOST_TERMS:  # Nobody clears this gradient.
             self.unsent.insert(0, self.own())
             self._ledger.reset()
             self._folded = True
         if not self.unsent:
-            return
+            return []
         parts = self.unsent if self._flushed is None else [self._flushed, *self.unsent]
         gradient = summed(parts) if all(part.distinct for part in parts) else joined(parts)
         self._flushed, self.unsent = gradient, []
-        self._push(gradient, (self._passes, 0), self.table.trainer)
+        return self._push(gradient, (self._passes, 0), self.table.trainer)
 
     def finish(self, used: bool) -> None:
         """End the pass, on all sharers."""
@@ -98,7 +99,8 @@ class TableGradient:
     def deliver(self) -> None:
         for term in self._ledger.terms:
             if not term.sent and term.own is not None:
-                self._push(term.own, term.name, -1)
+                for wait in self._push(term.own, term.name, -1):
+                    wait()
                 term.sent = True
 
     def read(self) -> RowGradient:
@@ -108,15 +110,21 @@ class TableGradient:
         values = torch.cat([tensors[1].cpu() for tensors in replies])
         return RowGradient(keys, values, True).sorted()
 
-    def norm(self, order: float) -> Tensor:
+    def start_norm(self, order: float) -> Callable[[], Tensor]:
         self.deliver()
-        replies = self.table.ask_all(TableShard.norm, order=order, **self._named())
-        norms = torch.tensor([norm for _, norm in replies], dtype=torch.float64, device="cpu")
-        return torch.linalg.vector_norm(norms, order)
+        waits = self.table.call_all(TableShard.norm, order=order, **self._named())
+
+        def norm() -> Tensor:
+            norms = torch.tensor([wait()[1] for wait in waits], dtype=torch.float64, device="cpu")
+            return torch.linalg.vector_norm(norms, order)
+
+        return norm
 
     def commit(self, rule: RowOptimizer) -> None:
-        """Step on every shard, also those with no keys: the step count is the table's."""
-        self.deliver()
+        """Step on every shard, also those with no keys: the step count is the table's.
+
+        It follows `deliver`, and waits for nothing.
+        """
         for link in self.table.links:
             link.post(TableShard.commit, rule=rule, number=self._commits, **self._named())
         self._commits += 1
@@ -133,13 +141,13 @@ class TableGradient:
         terms = tuple((t.name, w / (1 if t.whole else self._sharers)) for t, w in self._weighted())
         return {"stream": self._stream, "terms": terms}
 
-    def _push(self, gradient: RowGradient, name: tuple[int, int], source: int) -> None:
+    def _push(self, gradient: RowGradient, name: tuple[int, int], source: int) -> list[Wait]:
         # Alone in a stream, the order of this trainer's own messages is guarantee enough.
-        self.table.scatter(
+        return self.table.start_scatter(
             TableShard.push,
             gradient.keys,
             gradient.values,
-            wait=self._sharers > 1,
+            wanted=self._sharers > 1,
             distinct=gradient.distinct,
             stream=self._stream,
             name=name,

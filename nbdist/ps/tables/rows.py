@@ -1,6 +1,7 @@
 """The contents of one shard: keys, rows, optimizer slots and scores, which come and go together."""
 
-from dataclasses import replace
+import secrets
+from collections import deque
 
 import numpy as np
 import psutil
@@ -15,7 +16,11 @@ from nbdist.ps.tables.scores import Scores
 from nbdist.ps.tables.spec import Chunk, Spec, TableFullError, TableProgress
 from nbdist.ps.tables.storage import Matrix
 
+Version = tuple[int, int]
+"""Which `Rows`, and after how many writes."""
+
 _TICK_BITS = 30
+_WRITES_KEPT = 8
 _REMEDY = "Set max_rows, call restrict(n), or spread the table over more servers."
 
 
@@ -33,8 +38,25 @@ class Rows:
         self.values = Matrix(spec.dim, spec.dtype, device)
         self.slots = {name: Matrix(spec.dim, spec.dtype, device) for name in progress.slots}
         self._capacity = 0
-        # Keys, places and rows, until anything is written: an update often has the same keys.
-        self._last_use: tuple[Ints, Ints, Tensor] | None = None
+        # Keys and their places, until a row is removed: an update often has the lookup's keys.
+        self._last_use: tuple[Ints, Ints] | None = None
+        self._id, self._writes = secrets.randbits(62), 0
+        self._written: deque[Ints] = deque(maxlen=_WRITES_KEPT)
+
+    @property
+    def version(self) -> Version:
+        return self._id, self._writes
+
+    def changed(self, keys: Ints, since: Version) -> Ints:
+        """The positions in ``keys`` of the rows that may have changed."""
+        writes = self._writes - since[1]
+        if since[0] != self._id or writes > len(self._written):
+            return np.arange(len(keys))
+        recent = list(self._written)[len(self._written) - writes :]
+        distinct, inverse = deduplicate(np.concatenate([keys, *recent]))
+        is_written = np.zeros(len(distinct), np.bool_)
+        is_written[inverse[len(keys) :]] = True
+        return np.flatnonzero(is_written[inverse[: len(keys)]])
 
     def memory(self) -> dict[str, int]:
         """Bytes by kind. Freed rows count: they are kept for reuse."""
@@ -53,16 +75,19 @@ class Rows:
             rows[self._on_device(missing)] = self._initial(keys[missing])
         return rows
 
-    def use(self, keys: Ints, tick: int, uses: Ints | int) -> Tensor:
+    def use(self, keys: Ints, tick: int, uses: Ints | int) -> Ints:
+        """The places of ``keys``, which are inserted where they are new, and scored."""
         places = self._ensure(keys, tick)
         self.scores.touch(places, self._time(tick), uses)
-        rows = self.values.get(self._on_device(places))
-        self._last_use = keys.copy(), places, rows
-        return rows
+        self._last_use = keys.copy(), places
+        return places
+
+    def get(self, places: Ints) -> Tensor:
+        return self.values.get(self._on_device(places))
 
     def upsert(self, keys: Ints, rows: Tensor, tick: int) -> None:
         """Set distinct rows. Those that exist keep their slots and their count of uses."""
-        self._last_use = None
+        self._note_write(keys)
         places = self.index.find(keys)
         missing = places < 0
         places[missing] = self._add(keys[missing], tick)
@@ -71,6 +96,7 @@ class Rows:
 
     def remove(self, keys: Ints) -> None:
         self._last_use = None
+        self._note_write(keys)
         self.index.remove(keys)
 
     def update(self, keys: Ints, grad: Tensor, scale: float, rule: RowOptimizer) -> None:
@@ -78,15 +104,14 @@ class Rows:
         self._prepare(rule)
         steps = self.progress.steps + 1
         if len(keys):
-            last, self._last_use = self._last_use, None
-            if last is not None and np.array_equal(last[0], keys):
-                places, rows = self._on_device(last[1]), last[2]
+            last = self._last_use
+            if last is not None and last[0].tobytes() == keys.tobytes():
+                places = last[1]
             else:
-                places = self._on_device(self._ensure(keys, 0))
-                rows = self.values.get(places)
-            rows = rule.apply(rows, self.slots, places, upload(grad, self.device), scale, steps)
-            self.values.put(places, rows)
-        self.progress = replace(self.progress, steps=steps, era=self.progress.era + 1)
+                places = self._ensure(keys, 0)
+            self._note_write(keys)
+            rule.apply(self.values, self.slots, places, upload(grad, self.device), scale, steps)
+        self.progress = self.progress.stepped()
 
     def dump(self, start: int, stop: int, slots: bool) -> Chunk:
         """Whatever is stored at places ``start`` to ``stop``."""
@@ -115,9 +140,13 @@ class Rows:
         for name, slot in self.slots.items():
             slot.put(where, chunk[f"slots.{name}"])
 
+    def _note_write(self, keys: Ints) -> None:
+        self._writes += 1
+        self._written.append(keys.copy())
+
     def _ensure(self, keys: Ints, tick: int) -> Ints:
         places = self.index.find(keys)
-        missing = np.flatnonzero(places < 0)
+        missing = (places < 0).nonzero()[0]
         if len(missing):
             new, inverse = deduplicate(keys[missing])
             rows = self._initial(new)

@@ -4,12 +4,16 @@ import inspect
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, optim
 
-from nbdist.ps.tables.storage import Matrix
+from nbdist.ps.pinned import upload
+from nbdist.ps.tables import kernels
+from nbdist.ps.tables.hashing import Ints
+from nbdist.ps.tables.storage import Matrix, as_array, fits_kernels
 
 _FAMILIES = (
     (optim.SGD, "sgd"),
@@ -66,7 +70,7 @@ class RowOptimizer:
             **options,
         )
 
-    @property
+    @cached_property
     def slots(self) -> dict[str, float]:
         """The slots that each row needs, and the values they start with."""
         if self.family == "adagrad":
@@ -77,18 +81,51 @@ class RowOptimizer:
 
     def apply(
         self,
-        rows: Tensor,
+        rows: Matrix,
         slots: Mapping[str, Matrix],
-        places: Tensor,
+        places: Ints,
         grad: Tensor,
         scale: float,
         step: int,
-    ) -> Tensor:
-        """``rows`` after step ``step`` (from 1) with ``scale * grad``. Only ``slots`` change."""
+    ) -> None:
+        """Take step ``step`` (from 1) with ``scale * grad``, on the distinct rows at ``places``."""
         scale = -scale if self.maximize else scale
-        if self.family == "sgd" and not (self.momentum or self.weight_decay):
-            return rows.add(grad, alpha=-self.lr * scale)
-        values, grad = rows.clone(), grad * scale
+        if fits_kernels(rows.data) and not (self.momentum or self.amsgrad):
+            self._apply_fused(rows, slots, places, grad.to(rows.data.dtype), scale, step)
+        else:
+            where = upload(torch.from_numpy(places), rows.data.device)
+            self._apply_in_steps(rows, slots, where, grad * scale, step)
+
+    def _apply_fused(
+        self,
+        rows: Matrix,
+        slots: Mapping[str, Matrix],
+        places: Ints,
+        grad: Tensor,
+        scale: float,
+        step: int,
+    ) -> None:
+        decay = self.weight_decay
+        decays = (0.0, 1 - self.lr * decay) if self.decoupled else (decay, 1.0)
+        common = rows.data.numpy(), places, as_array(grad), scale, *decays, self._lr_at(step)
+        if self.family == "sgd":
+            kernels.sgd(*common)
+        elif self.family == "adagrad":
+            kernels.adagrad(*common, slots["sum"].data.numpy(), self.eps)
+        else:
+            state = slots["exp_avg"].data.numpy(), slots["exp_avg_sq"].data.numpy()
+            kernels.adam(*common, *state, self.eps, 1 - self.betas[0], 1 - self.betas[1])
+
+    def _lr_at(self, step: int) -> float:
+        if self.family != "adam":
+            return self.lr / (1 + (step - 1) * self.lr_decay)
+        # SparseAdam's formula: epsilon is added before the bias correction, where Adam's is after.
+        return self.lr * math.sqrt(1 - self.betas[1] ** step) / (1 - self.betas[0] ** step)
+
+    def _apply_in_steps(
+        self, rows: Matrix, slots: Mapping[str, Matrix], places: Tensor, grad: Tensor, step: int
+    ) -> None:
+        values = rows.get(places)
         if self.decoupled:
             values.mul_(1 - self.lr * self.weight_decay)
         elif self.weight_decay:
@@ -97,7 +134,7 @@ class RowOptimizer:
         getattr(self, f"_{self.family}")(values, grad, step, **state)
         for name, value in state.items():
             slots[name].put(places, value)
-        return values
+        rows.put(places, values)
 
     def _sgd(
         self, values: Tensor, grad: Tensor, step: int, momentum_buffer: Tensor | None = None
@@ -113,8 +150,7 @@ class RowOptimizer:
 
     def _adagrad(self, values: Tensor, grad: Tensor, step: int, sum: Tensor) -> None:
         sum.addcmul_(grad, grad)
-        lr = self.lr / (1 + (step - 1) * self.lr_decay)
-        values.addcdiv_(grad, sum.sqrt().add_(self.eps), value=-lr)
+        values.addcdiv_(grad, sum.sqrt().add_(self.eps), value=-self._lr_at(step))
 
     def _adam(
         self,
@@ -130,6 +166,5 @@ class RowOptimizer:
         exp_avg_sq.lerp_(grad.square_(), 1 - beta2)
         if max_exp_avg_sq is not None:
             exp_avg_sq = torch.maximum(max_exp_avg_sq, exp_avg_sq, out=max_exp_avg_sq)
-        # SparseAdam's formula: epsilon is added before the bias correction, where Adam's is after.
-        lr = self.lr * math.sqrt(1 - beta2**step) / (1 - beta1**step)
-        values.addcdiv_(exp_avg, torch.sqrt(exp_avg_sq, out=grad).add_(self.eps), value=-lr)
+        denominator = torch.sqrt(exp_avg_sq, out=grad).add_(self.eps)
+        values.addcdiv_(exp_avg, denominator, value=-self._lr_at(step))

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from nbdist.ps.tables import kernels
 from nbdist.ps.tables.hashing import Ints
 from nbdist.ps.tables.index import KeyIndex
 from nbdist.ps.tables.storage import grown
@@ -72,7 +73,7 @@ class Scores:
             self._newcomers.append(places[at_most(self.columns(places), self._bound)])
 
     def touch(self, places: Ints, time: int, uses: Ints | int) -> None:
-        self.last_used[places] = np.maximum(self.last_used.take(places), time)
+        kernels.touch(self.last_used, places, time)
         if self.uses is not None:
             np.add.at(self.uses, places, uses)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nbdist.ps.pinned import upload
 from nbdist.ps.tables.gradient import RowGradient, summed
-from nbdist.ps.tables.rows import Rows
+from nbdist.ps.tables.rows import Rows, Version
 from nbdist.ps.tables.rules import RowOptimizer
 from nbdist.ps.tables.scores import Cutoff
 from nbdist.ps.tables.spec import Spec, TableProgress
@@ -50,7 +50,7 @@ class TableShard:
         self._incoming: dict[Hashable, Rows] = {}
 
     def handle(self, method: str, tensors: Sequence[Tensor], options: dict[str, Any]) -> Reply:
-        with self._lock, torch.no_grad():
+        with self._lock:
             reply: Reply | None = getattr(self, method)(*tensors, **options)
         return reply or _NOTHING
 
@@ -60,10 +60,25 @@ class TableShard:
         return (), ShardStatus(self.rows.index.size, self.rows.index.end, self.rows.progress)
 
     def peek(self, keys: Tensor) -> Reply:
-        return (self.rows.peek(_host(keys)),), None
+        return (self.rows.peek(_host(keys)),), self.rows.version
 
     def lookup(self, keys: Tensor, uses: Tensor | None = None, *, tick: int) -> Reply:
-        return (self.rows.use(_host(keys), tick, 1 if uses is None else _host(uses)),), None
+        places = self.rows.use(_host(keys), tick, 1 if uses is None else _host(uses))
+        return (self.rows.get(places),), None
+
+    def refresh(
+        self, keys: Tensor, uses: Tensor | None = None, *, tick: int | None, since: Version
+    ) -> Reply:
+        """A `lookup`, or with no ``tick`` a `peek`, for a caller that has the rows as of ``since``.
+
+        It gives only the rows that have changed, and their positions.
+        """
+        wanted = _host(keys)
+        changed = self.rows.changed(wanted, since)
+        if tick is None:
+            return (self.rows.peek(wanted[changed]), torch.from_numpy(changed)), None
+        places = self.rows.use(wanted, tick, 1 if uses is None else _host(uses))
+        return (self.rows.get(places[changed]), torch.from_numpy(changed)), None
 
     def size_with(self, keys: Tensor) -> Reply:
         index = self.rows.index
@@ -184,4 +199,4 @@ class TableShard:
 
 
 def _host(tensor: Tensor) -> np.ndarray:
-    return tensor.cpu().numpy()
+    return tensor.numpy(force=True)

@@ -42,6 +42,11 @@ class TableProgress:
     accumulator: float = 0.0
     """What Adagrad's slot starts with in a new row."""
 
+    def stepped(self) -> "TableProgress":
+        return TableProgress(
+            self.steps + 1, self.era + 1, self.family, self.slots, self.accumulator
+        )
+
     def columns(self, spec: Spec) -> tuple[str, ...]:
         scores = ("last_used", "uses") if spec.counts_uses else ("last_used",)
         return ("keys", "rows", *scores, *(f"slots.{name}" for name in self.slots))

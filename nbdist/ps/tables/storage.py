@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 _HUGE_PAGE = 2 << 20
+_FEW_ROWS = 1024
 
 
 def grown(array: NDArray[Any], length: int) -> NDArray[Any]:
@@ -21,6 +22,15 @@ def grown(array: NDArray[Any], length: int) -> NDArray[Any]:
     longer = np.zeros(length, array.dtype)
     longer[: len(array)] = array
     return longer
+
+
+def fits_kernels(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.dtype in (torch.float32, torch.float64)
+
+
+def as_array(tensor: Tensor) -> NDArray[Any]:
+    """A contiguous tensor's own memory, or a copy of another."""
+    return np.ascontiguousarray(tensor.numpy(force=True))
 
 
 class Matrix:
@@ -73,7 +83,7 @@ class Matrix:
         return flat[: length * self.data.shape[1]].view(length, self.data.shape[1])
 
     def get(self, places: Tensor) -> Tensor:
-        if self.data.is_cpu and self.data.dtype == torch.float32 and len(places):
+        if self.data.is_cpu and self.data.dtype == torch.float32 and places.shape[0] > _FEW_ROWS:
             # Bags of one: this kernel prefetches, which index_select does not.
             return F.embedding_bag(places[:, None], self.data, mode="sum")
         return self.data.index_select(0, places)

@@ -13,13 +13,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from nbdist import comm
+from nbdist._torch import autograd
 from nbdist.plan import Resolved, Served
 from nbdist.ps.ledger import Factor
 from nbdist.ps.pinned import upload
+from nbdist.ps.staleness import StalenessClient
 from nbdist.ps.tables import DynamicEmbedding
 from nbdist.ps.tables.anchor import Local, register
 from nbdist.ps.tables.gradient import RowGradient, summed
-from nbdist.ps.tables.hosted import HostedLink
+from nbdist.ps.tables.hosted import HostedLink, TableHost, batched
 from nbdist.ps.tables.pending import TableGradient
 from nbdist.ps.tables.rules import RowOptimizer
 from nbdist.ps.tables.table import ShardedTable
@@ -42,6 +44,24 @@ class SharedBinding:
     links: list[HostedLink]
     pending: TableGradient
     on_grad: Callable[[Slot], None]
+    on_read: Callable[[], None]
+
+    def __post_init__(self) -> None:
+        self.anchor = self.slot.param
+
+    @property
+    def device(self) -> torch.device:
+        with autograd.unintercepted():
+            return self.anchor.device
+
+    @property
+    def trained(self) -> bool:
+        with autograd.unintercepted():
+            return self.anchor.requires_grad
+
+    def before_lookup(self) -> None:
+        self.on_read()
+        self.table.catch_up()
 
     def add(self, gradient: RowGradient) -> None:
         self.job.check_open()
@@ -49,16 +69,11 @@ class SharedBinding:
         self.pending.add(gradient)
 
     def claim(self, optimizer: Optimizer) -> None:
-        if optimizer is not self.job.optimizer and self.slot.param.requires_grad:
+        if optimizer not in self.job.optimizers and self.slot.param.requires_grad:
             raise RuntimeError(
                 f"{self.slot.name} is a distributed table, which only the optimizer given to "
                 "nbdist.distribute() can train. Give it a parameter group in that one."
             )
-
-    def sync(self) -> None:
-        """Wait until the shards have run all that this trainer posted, and raise what failed."""
-        for wait in [link.sync() for link in self.links if link.unanswered]:
-            wait()
 
     def close(self) -> None:
         for link in self.links:
@@ -68,9 +83,12 @@ class SharedBinding:
 class TableStore(Store):
     """In "sync" mode the trainers share one gradient. Otherwise each steps with its own."""
 
-    def __init__(self, job: JobState, on_grad: Callable[[Slot], None]) -> None:
+    def __init__(
+        self, job: JobState, on_grad: Callable[[Slot], None], staleness: StalenessClient
+    ) -> None:
         super().__init__()
-        self.job, self._on_grad = job, on_grad
+        self.job, self._on_grad, self._staleness = job, on_grad, staleness
+        self._hosts: dict[str, TableHost] = {}
         self._held: dict[Slot, SharedBinding] = {}
         self._staged: dict[Slot, SharedBinding] = {}
         self._carried: dict[Slot, Carried] = {}
@@ -93,7 +111,7 @@ class TableStore(Store):
             coordinator.together(f"pausing the tables of job {self.job.name!r}")
             for shared in self._held.values():
                 shared.table.catch_up()
-                shared.sync()
+            self.settle()
             pending = {slot: shared.pending for slot, shared in self._held.items()}
             self._carry({slot: one.own() if one.exists else None for slot, one in pending.items()})
 
@@ -115,10 +133,13 @@ class TableStore(Store):
                 assert isinstance(placement, Served)
                 table = ShardedTable(spec, (), self._rank)
                 pending = self._new_pending(table)
-                shared = SharedBinding(self.job, slot, table, [], pending, self._on_grad)
+                hooks = self._on_grad, self._staleness.reading
+                shared = SharedBinding(self.job, slot, table, [], pending, *hooks)
                 self._staged[slot] = shared
                 for index, block in enumerate(placement.blocks):
-                    shared.links.append(HostedLink(block, f"{key}/{index}", spec, slot.name))
+                    host = self._host(block.device.worker)
+                    shared.links.append(HostedLink(host, block, f"{key}/{index}", spec, slot.name))
+                    shared.links[-1].confirm()
                 table.links = tuple(shared.links)
                 if not isinstance(bindings[slot], Local):
                     table.receive(key, progress, old[slot].chunks(self._rank, self._trainers))
@@ -144,6 +165,7 @@ class TableStore(Store):
     def abandon(self) -> None:
         while self._staged:
             self._staged.popitem()[1].close()
+        self._close_idle_hosts()
 
     def release(self, slot: Slot) -> None:
         if (shared := self._held.pop(slot, None)) is not None:
@@ -164,6 +186,8 @@ class TableStore(Store):
             for shared in self._held.values():
                 self._restart(shared, shared.pending.unsent)
         self._carried.clear()
+        self._close_idle_hosts()
+        self._staleness.arrange(self, resolved, list(self._hosts))
 
     def localize(self, slot: Slot) -> None:
         """*Together.* Give each trainer's module a whole table of its own."""
@@ -177,6 +201,16 @@ class TableStore(Store):
         _module(slot)._binding = local = Local(slot.param, table)
         if (gradient := self._mean(self._carried.pop(slot))) is not None:
             local.add(gradient._replace(values=gradient.values.to(slot.param.device)))
+
+    def _host(self, worker: str) -> TableHost:
+        if worker not in self._hosts:
+            self._hosts[worker] = TableHost(worker, self.job.uid)
+        return self._hosts[worker]
+
+    def _close_idle_hosts(self) -> None:
+        used = {link.worker for shared in self._held.values() for link in shared.links}
+        for worker in self._hosts.keys() - used:
+            self._hosts.pop(worker).handle.close()
 
     def _carry(self, own: dict[Slot, RowGradient | None]) -> None:
         on_host = [one and one._replace(values=one.values.cpu()) for one in own.values()]
@@ -221,12 +255,15 @@ class TableStore(Store):
         """The anchor's own gradient, as from a penalty on all parameters, is empty."""
 
     def flush_grads(self) -> None:
-        for shared in self._held.values():
-            shared.pending.flush()
+        with batched():
+            waits = [wait for shared in self._held.values() for wait in shared.pending.flush()]
+        for wait in waits:
+            wait()
 
     def finish_grads(self, used: Sequence[Slot]) -> None:
+        touched, lockstep = set(used), self.lockstep
         for slot, shared in self._held.items():
-            shared.pending.finish(slot in used and (self.lockstep or shared.pending.exists))
+            shared.pending.finish(slot in touched and (lockstep or shared.pending.exists))
 
     def has_grad(self, slot: Slot) -> bool:
         return slot in self._held and self._held[slot].pending.exists
@@ -255,26 +292,45 @@ class TableStore(Store):
         self._held[slot].pending.clear(exists=True)
 
     def grad_norms(self, slots: Sequence[Slot], order: float) -> Tensor:
-        norms = torch.stack([self._held[slot].pending.norm(order) for slot in slots])
-        return upload(norms, slots[0].param.device)
+        with batched():
+            waits = [self._held[slot].pending.start_norm(order) for slot in slots]
+        return upload(torch.stack([wait() for wait in waits]), slots[0].param.device)
 
     # Steps
 
+    def start_forward(self) -> None:
+        self._staleness.start_forward()
+
     def commit(self, step: int, groups: Sequence[ParamGroup]) -> None:
+        due = []
         for group in groups if self._held else ():
-            for slot in filter(self.has_grad, group.slots):
+            if pending := [self._held[s].pending for s in group.slots if self.has_grad(s)]:
                 options = group.options
                 if self._mode == "geo":  # As a dense parameter gets the mean of trainers' changes.
                     options = {**options, "lr": options["lr"] / self._trainers}
-                self._held[slot].pending.commit(RowOptimizer.of(self.job.optimizer, options))
+                rule = RowOptimizer.of(group.optimizer, options)
+                due += [(one, rule) for one in pending]
+        for one, _ in due:
+            one.deliver()
+        with batched():
+            for one, rule in due:
+                one.commit(rule)
         if self._mode != "sync":
             # Whoever learns that this step has returned must find it on the shards.
             with suppress(comm.Aborted):
-                self.settle()
+                self._await_hosts()
+
+    def end_step(self) -> None:
+        self._staleness.finish(self)
 
     def settle(self) -> None:
-        for shared in self._held.values():
-            shared.sync()
+        self._staleness.finish(self)
+        self._await_hosts()
+
+    def _await_hosts(self) -> None:
+        """Wait until the shards have run all that this trainer posted, and raise what failed."""
+        for wait in [host.sync() for host in self._hosts.values() if host.unanswered]:
+            wait()
 
     def recover(self, replaced: frozenset[str]) -> None:
         for slot, shared in self._held.items():
@@ -287,13 +343,14 @@ class TableStore(Store):
             generation, *ticks = map(max, zip(*_everyone(own), strict=True))
             self._generation = generation + 1
             for shared, tick in zip(self._held.values(), ticks, strict=True):
-                shared.table.tick = tick
+                shared.table.tick, shared.table.prefetched = tick, []
                 self._restart(shared, [])
 
     def close(self) -> None:
-        self.abandon()
         for slot in list(self._held):
             self.release(slot)
+        self.abandon()
+        self._staleness.close()
 
 
 def _module(slot: Slot) -> DynamicEmbedding:

@@ -1,6 +1,6 @@
 """A whole table, as one trainer sees it: routes keys to shards, and decides what is global."""
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nbdist.ps.pinned import upload
 from nbdist.ps.tables.hashing import Ints, deduplicate, owners
-from nbdist.ps.tables.links import LocalLink, ShardLink
+from nbdist.ps.tables.links import LocalLink, ShardLink, Wait
 from nbdist.ps.tables.scores import Cutoff, at_most, kth_lowest
 from nbdist.ps.tables.shard import Reply, ShardStatus, TableShard
 from nbdist.ps.tables.spec import Chunk, Spec, TableFullError, TableProgress
@@ -29,6 +29,20 @@ class Fetched(NamedTuple):
     inverse: Ints
 
 
+class _Routed(NamedTuple):
+    """Keys that are grouped by shard, between ``bounds``."""
+
+    keys: Ints
+    inverse: Ints
+    bounds: list[int]
+
+
+class _Prefetched(NamedTuple):
+    asked: tuple[bool, bytes]
+    routed: _Routed
+    waits: list[Wait]
+
+
 class ShardedTable:
     """No method is collective: any trainer may call it alone, or all may make the same call."""
 
@@ -36,6 +50,7 @@ class ShardedTable:
         self.spec, self.links, self.trainer = spec, tuple(links), trainer
         self.tick = 0
         """This trainer's lookups and upserts since its last step."""
+        self.prefetched: list[_Prefetched] = []
         self._trim_due = False
 
     @classmethod
@@ -59,71 +74,113 @@ class ShardedTable:
                 raise
 
     def ask_all(self, method: Method, **options: Any) -> list[Reply]:
-        self.catch_up()
-        replies = [link.call(method, **options) for link in self.links]
-        return [reply() for reply in replies]
+        return [wait() for wait in self.call_all(method, **options)]
 
-    def scatter(
+    def call_all(self, method: Method, **options: Any) -> list[Wait]:
+        self.catch_up()
+        return [link.call(method, **options) for link in self.links]
+
+    def scatter(self, method: Method, keys: Ints, *columns: Tensor, **options: Any) -> list[Reply]:
+        """`start_scatter`, and the replies."""
+        return [wait() for wait in self.start_scatter(method, keys, *columns, **options)]
+
+    def start_scatter(
         self,
         method: Method,
         keys: Ints,
         *columns: Tensor,
         everywhere: bool = False,
-        wait: bool = True,
+        wanted: bool = True,
         **options: Any,
-    ) -> tuple[Ints | None, list[Reply]]:
-        """Send each shard its keys and their part of each column.
-
-        Returns the order in which the keys went, None if unchanged, and the replies.
-        """
+    ) -> list[Wait]:
+        """Send each shard its keys and their part of each column. Replies come if ``wanted``."""
         self.catch_up()
-        order, bounds = None, [0, len(keys)]
-        if len(self.links) > 1:
-            shards = owners(keys, len(self.links))
-            bounds = [0, *np.bincount(shards, minlength=len(self.links)).cumsum().tolist()]
-            if (shards[1:] < shards[:-1]).any():
-                order = np.argsort(shards, kind="stable")
-                keys = keys[order]
-                index = torch.from_numpy(order)
-                columns = tuple(c.index_select(0, upload(index, c.device)) for c in columns)
-        tensors = (torch.from_numpy(keys), *columns)
-        messages = [
-            (link, [tensor[start:stop] for tensor in tensors])
+        order, bounds = self._by_shard(keys)
+        if order is not None:
+            keys, index = keys[order], torch.from_numpy(order)
+            columns = tuple(c.index_select(0, upload(index, c.device)) for c in columns)
+        parts = self._cut(bounds, (torch.from_numpy(keys), *columns), everywhere)
+        if wanted:
+            return [link.call(method, *part, **options) for link, part in parts]
+        for link, part in parts:
+            link.post(method, *part, **options)
+        return []
+
+    def _by_shard(self, keys: Ints) -> tuple[Ints | None, list[int]]:
+        """The order that groups the keys by shard, None if they are so, and the groups' bounds."""
+        if len(self.links) == 1:
+            return None, [0, len(keys)]
+        shards = owners(keys, len(self.links))
+        bounds = [0, *np.bincount(shards, minlength=len(self.links)).cumsum().tolist()]
+        grouped = not (shards[1:] < shards[:-1]).any()
+        return None if grouped else np.argsort(shards, kind="stable"), bounds
+
+    def _cut(
+        self, bounds: list[int], tensors: Sequence[Tensor], everywhere: bool = False
+    ) -> list[tuple[ShardLink, Sequence[Tensor]]]:
+        return [
+            (link, tensors if stop - start == bounds[-1] else [t[start:stop] for t in tensors])
             for link, (start, stop) in zip(self.links, pairwise(bounds), strict=True)
             if start < stop or everywhere
         ]
-        if not wait:
-            for link, part in messages:
-                link.post(method, *part, **options)
-            return order, []
-        replies = [link.call(method, *part, **options) for link, part in messages]
-        return order, [reply() for reply in replies]
 
     # Rows
 
     def fetch(self, ids: Ints, *, insert: bool, unique: bool) -> Fetched:
+        return self.start_fetch(ids, insert=insert, unique=unique)()
+
+    def start_fetch(self, ids: Ints, *, insert: bool, unique: bool) -> Callable[[], Fetched]:
         self.catch_up()
-        if unique:
-            keys, inverse = deduplicate(ids)
-        else:
-            keys, inverse = ids.copy(), np.arange(len(ids))
+        early = self._take_prefetched(ids, unique)
+        keys, inverse, bounds = early.routed if early else self._route(ids, unique)
+        tensors, options = [torch.from_numpy(keys)], {}
         if insert:
             if self.spec.max_rows is not None:
                 self._admit(keys if unique else deduplicate(keys)[0])
             self.tick += 1
-            uses = []
+            options["tick"] = self.tick
             if unique and self.spec.counts_uses:
-                uses.append(torch.from_numpy(np.bincount(inverse).astype(np.int64, copy=False)))
-            order, replies = self.scatter(TableShard.lookup, keys, *uses, tick=self.tick)
+                tensors.append(torch.from_numpy(np.bincount(inverse).astype(np.int64, copy=False)))
             if self.tick % _LOOKUPS_PER_TRIM == 0:  # No step may ever come.
-                self.trim()
+                self._trim_due = self._bound is not None
+        parts = self._cut(bounds, tensors)
+        if early is None:
+            method = TableShard.lookup if insert else TableShard.peek
+            waits = [link.call(method, *part, **options) for link, part in parts]
         else:
-            order, replies = self.scatter(TableShard.peek, keys)
+            waits = [
+                _refresh(link, part, wait(), options.get("tick"))
+                for (link, part), wait in zip(parts, early.waits, strict=True)
+            ]
+        return lambda: Fetched(keys, self._join([wait()[0][0] for wait in waits]), inverse)
+
+    def prefetch(self, ids: Ints, unique: bool, features: int) -> None:
+        """Peek now, which changes nothing. A fetch of the same ids then only refreshes the rows.
+
+        Two batches may be under way, each of at most ``features`` lookups in this table.
+        """
+        while len(self.prefetched) >= 2 * features:
+            for wait in self.prefetched.pop(0).waits:
+                wait()  # so that its bytes are metered
+        routed = self._route(ids, unique)
+        parts = self._cut(routed.bounds, [torch.from_numpy(routed.keys)])
+        waits = [link.call(TableShard.peek, *part) for link, part in parts]
+        self.prefetched.append(_Prefetched((unique, ids.tobytes()), routed, waits))
+
+    def _take_prefetched(self, ids: Ints, unique: bool) -> "_Prefetched | None":
+        for number, early in enumerate(self.prefetched):
+            if early.asked == (unique, ids.tobytes()):
+                return self.prefetched.pop(number)
+        return None
+
+    def _route(self, ids: Ints, unique: bool) -> "_Routed":
+        keys, inverse = deduplicate(ids) if unique else (ids.copy(), np.arange(len(ids)))
+        order, bounds = self._by_shard(keys)
         if order is not None:
             position = np.empty_like(order)
             position[order] = np.arange(len(order))
             keys, inverse = keys[order], position[inverse]
-        return Fetched(keys, self._join([tensors[0] for tensors, _ in replies]), inverse)
+        return _Routed(keys, inverse, bounds)
 
     def upsert(self, keys: Ints, rows: Tensor) -> None:
         self.catch_up()
@@ -203,7 +260,7 @@ class ShardedTable:
                 f"max_rows={limit:,}. Raise max_rows, or use smaller batches."
             )
         if self.spec.evict is None:
-            _, replies = self.scatter(TableShard.size_with, distinct, everywhere=True)
+            replies = self.scatter(TableShard.size_with, distinct, everywhere=True)
             if (size := sum(size for _, size in replies)) > limit:
                 raise TableFullError(
                     f"The table would grow to {size:,} rows, past max_rows={limit:,}. Raise "
@@ -271,6 +328,18 @@ class ShardedTable:
         self.ask_all(TableShard.discard, token=token)
         self.receive(token, progress, chunks)
         self.install(token, progress)
+
+
+def _refresh(link: ShardLink, asked: Sequence[Tensor], early: Reply, tick: int | None) -> Wait:
+    """Ask for what has changed since the rows of ``early``, and lay it over them."""
+    (rows,), version = early
+    wait = link.call(TableShard.refresh, *asked, tick=tick, since=version)
+
+    def patched() -> Reply:
+        (changed, positions), _ = wait()
+        return (rows.index_copy(0, positions.to(rows.device), changed),), None
+
+    return patched
 
 
 def _restored(progress: TableProgress) -> TableProgress:

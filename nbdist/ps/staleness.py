@@ -11,6 +11,7 @@ from nbdist import ps
 from nbdist.plan import Device, Resolved
 from nbdist.ps import server
 from nbdist.sharding.state import JobState
+from nbdist.sharding.store import Store
 
 
 class StalenessBound:
@@ -51,50 +52,63 @@ class StalenessBound:
 
 
 class StalenessClient:
-    """A trainer's side: it enters the `StalenessBound` for each step."""
+    """A trainer's side: it enters the `StalenessBound` for each step.
+
+    A job's stores share one. A turn ends when all that hold tensors have finished it.
+    """
 
     def __init__(self, job: JobState) -> None:
         self._job = job
+        self._limit: int | None = None
+        self._workers: dict[Store, Sequence[str]] = {}
         self._bound: ps.Handle | None = None
-        self._inside = self._calls_model = False
+        self._unfinished: set[Store] = set()
+        self._calls_model = False
+        self.turns = 0
+        """Values that were read before the latest turn began are too old."""
 
-    def arrange(self, resolved: Resolved, workers: Sequence[str]) -> None:
+    def arrange(self, store: Store, resolved: Resolved, workers: Sequence[str]) -> None:
         self.close()
-        if (bound := _limit(resolved)) is not None and workers:
-            key = f"{self._job.uid}/staleness@{self._job.version}"
-            self._bound = ps.host(Device(workers[0]), key, StalenessBound, bound)
+        self._limit = resolved.plan.ps_staleness if resolved.plan.ps_mode == "async" else None
+        self._workers[store] = workers
 
-    def start_forward(self) -> bool:
-        """Whether a turn has begun, so that values read before it are too old."""
+    def start_forward(self) -> None:
         self._calls_model = True
-        return torch.is_grad_enabled() and self._enter()
+        if torch.is_grad_enabled():
+            self._enter()
 
     def reading(self) -> None:
         """A loop that calls only submodules begins its turn when it first reads a tensor."""
         if not self._calls_model:
             self._enter()
 
-    def finish(self) -> None:
-        if self._inside and self._bound is not None:
-            self._inside = False
-            with contextlib.suppress(ps.ServerError):
-                self._bound.post(StalenessBound.leave)
+    def finish(self, store: Store) -> None:
+        if self._unfinished == {store}:
+            self._leave()
+        self._unfinished.discard(store)
 
     def close(self) -> None:
-        self.finish()
-        bound, self._bound = self._bound, None
+        self._leave()
+        bound, self._bound, self._limit = self._bound, None, None
         if bound is not None:
             bound.close()
 
-    def _enter(self) -> bool:
-        if self._bound is None or self._inside or not self._job.model.training:
-            return False
-        self._inside = True
+    def _enter(self) -> None:
+        if self._limit is None or self._unfinished or not self._job.model.training:
+            return
+        if not (holders := {store for store, workers in self._workers.items() if workers}):
+            return
+        if self._bound is None:
+            worker = min(worker for store in holders for worker in self._workers[store])
+            key = f"{self._job.uid}/staleness@{self._job.version}"
+            self._bound = ps.host(Device(worker), key, StalenessBound, self._limit)
+        self._unfinished, self.turns = holders, self.turns + 1
         self._bound.call(StalenessBound.enter).result(
             "other trainers to finish their steps (ps_staleness)"
         )
-        return True
 
-
-def _limit(resolved: Resolved) -> int | None:
-    return resolved.plan.ps_staleness if resolved.plan.ps_mode == "async" else None
+    def _leave(self) -> None:
+        if self._unfinished and self._bound is not None:
+            self._unfinished = set()
+            with contextlib.suppress(ps.ServerError):
+                self._bound.post(StalenessBound.leave)
