@@ -4,6 +4,8 @@ import gc
 import secrets
 import zlib
 from collections.abc import Sequence
+from functools import partial
+from os import PathLike
 from typing import Any
 
 from torch import nn
@@ -12,6 +14,7 @@ from torch.optim import Optimizer
 
 from nbdist import comm
 from nbdist._torch import dynamo
+from nbdist.checkpoint.pretrained.loading import PretrainedWeights
 from nbdist.job import checks, completing, materialise, registry
 from nbdist.job.forward import Forward
 from nbdist.job.job import Job
@@ -30,6 +33,8 @@ def distribute(
     plan: Plan | None = None,
     name: str = "model",
     example: Any = None,
+    *,
+    weights: str | PathLike[str] | None = None,
 ) -> Job:
     """Distribute ``model`` and ``optimizer`` in place, starting from trainer0's weights.
 
@@ -37,6 +42,9 @@ def distribute(
     ``optimizer`` may be a list of optimizers that share no parameter.
     ``example`` is one trainer's batch, as a tuple of args or a dict of kwargs; without one, a plan
     with model axes is completed at the first forward. A job of the same ``name`` is closed.
+
+    ``weights`` is a hub name, a folder or a safetensors file. If the model is on the meta device,
+    each process reads only what it will hold.
     """
     model = dynamo.original(model)
     _check_arguments(model, name)
@@ -46,7 +54,9 @@ def distribute(
     if traced is not None:
         traced = completing.choose_example(traced)
         first = completing.complete(found, plan, traced)
-    first_values = materialise.prepare(model)
+    with dynamo.originals(model):
+        pretrained = None if weights is None else PretrainedWeights.find(model, weights)
+        first_values = materialise.prepare(model, pretrained.weights if pretrained else ())
     checks.check(found, first)
     ended = _make_room(name, found)
 
@@ -57,8 +67,12 @@ def distribute(
     try:
         comm.meter.begin_run()
         job.state.set_step(0)
+        on_meta = [slot for slot in job.state.slots if slot.param.is_meta]
         if first_values is not None:
             materialise.materialise(job.state, job.mover, first, first_values)
+        if pretrained is not None:
+            pretrained.load(job.state, on_meta, partial(job.mover.move, first))
+            job.loading_info = pretrained.info
         job.backward.install()
         job.buffers.broadcast("move")
         job.buffers.apply()

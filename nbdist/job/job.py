@@ -35,6 +35,7 @@ from nbdist.sharding.unsharded import UnshardedCache
 
 if TYPE_CHECKING:
     from nbdist.checkpoint import Checkpointer
+    from nbdist.checkpoint.pretrained.loading import LoadingInfo
 
 
 class Job:
@@ -48,6 +49,8 @@ class Job:
         self.optimizers = tuple(found.reaches)
         self.info: JobInfo | None = None
         """The plan in force as plain data, which other threads may read."""
+        self.loading_info: LoadingInfo | None = None
+        """With ``weights=``, the ``missing_keys`` and ``unexpected_keys`` of the files."""
         self.state = state = JobState(
             name, uid, found.model, self.optimizers, plan=first.resolved.plan
         )

@@ -4,17 +4,16 @@ So no trainer holds more than its shards and one batch. `first_values` computes 
 """
 
 from collections.abc import Collection
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from nbdist import comm
 from nbdist._torch import autograd
 from nbdist.job.first_values import FirstValues
 from nbdist.job.moves import Mover
 from nbdist.job.survey import Target
-from nbdist.ps.optimizers import Recipe, hyperparameters
+from nbdist.ps.optimizers import fresh_state
 from nbdist.sharding import parameter
 from nbdist.sharding.state import JobState
 
@@ -40,13 +39,12 @@ def materialise(state: JobState, mover: Mover, target: Target, values: FirstValu
     """
     device = comm.world().device
     slots = {id(slot.param): slot for slot in state.slots}
-    for tensor in filter(lambda tensor: tensor.meta, values.tensors):
-        old = tensor.original
-        if id(old) in slots:
-            one = torch.empty(0, dtype=old.dtype, device=device)
-            autograd.leave_meta(old, parameter.placeholder(one, old.shape))
-        elif tensor.loaded:
-            tensor.put(torch.zeros_like(old, device=device))
+    for slot in (slot for slot in state.slots if slot.param.is_meta):
+        one = torch.empty(0, dtype=slot.param.dtype, device=device)
+        autograd.leave_meta(slot.param, parameter.placeholder(one, slot.param.shape))
+    for tensor in values.tensors:
+        if tensor.meta and tensor.loaded and id(tensor.original) not in slots:
+            tensor.put(torch.zeros_like(tensor.original, device=device))
     for batch in values.batches(device):
         moving = []
         while batch:
@@ -61,13 +59,3 @@ def materialise(state: JobState, mover: Mover, target: Target, values: FirstValu
         del value
         mover.quiesce()
         mover.move(target, moving[::-1])
-
-
-def fresh_state(optimizer: Any, param: Tensor, value: Tensor) -> dict[str, Any]:
-    """The state that the optimizer's constructor makes for ``value``, all or a shard of ``param``.
-
-    Some optimizers, such as Adagrad, make theirs when they are built, and so on meta.
-    """
-    group = next(g for g in optimizer.param_groups if any(p is param for p in g["params"]))
-    stand_in = value.detach()
-    return Recipe.of(optimizer).build([stand_in], hyperparameters(group)).state[stand_in]

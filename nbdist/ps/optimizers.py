@@ -192,3 +192,13 @@ def settings(optimizer: optim.Optimizer) -> dict[str, Any]:
         for name, value in vars(optimizer).items()
         if isinstance(value, bool | int | float | str) and not name.startswith("_")
     }
+
+
+def fresh_state(optimizer: Any, param: Tensor, value: Tensor) -> dict[str, Any]:
+    """The state that the optimizer's constructor makes for ``value``, all or a shard of ``param``.
+
+    Some optimizers, such as Adagrad, make theirs when they are built, and so on meta.
+    """
+    group = next(g for g in optimizer.param_groups if any(p is param for p in g["params"]))
+    stand_in = value.detach()
+    return Recipe.of(optimizer).build([stand_in], hyperparameters(group)).state[stand_in]

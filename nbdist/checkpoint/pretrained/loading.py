@@ -10,12 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from nbdist import comm
+from nbdist._torch import dynamo
 from nbdist.checkpoint import contents
 from nbdist.checkpoint.folder import CheckpointError
 from nbdist.checkpoint.pretrained import files, keys
 from nbdist.checkpoint.pretrained.files import StoredTensor
 from nbdist.checkpoint.pretrained.keys import Weight
+from nbdist.ps.optimizers import fresh_state
 from nbdist.sharding.agreement import attempt
+from nbdist.sharding.state import JobState
 from nbdist.sharding.store import Content, ContentSpec, Slot, Source
 from nbdist.sharding.tiles import Tile, whole_tile
 
@@ -34,9 +37,9 @@ class LoadingInfo(NamedTuple):
         return "\n".join(f"{title}: {_some(names, ', ')}." for title, names in parts if names)
 
 
-@dataclass(frozen=True, eq=False)
-class PretrainedWeights(Source):
-    """The files as the place that a meta model's parameters move from."""
+@dataclass(frozen=True)
+class PretrainedWeights:
+    """Files that fit a model."""
 
     weights: dict[str, Weight]
     """By the name of a parameter or buffer. A tied tensor is under all of its names."""
@@ -57,16 +60,29 @@ class PretrainedWeights(Source):
         return found[0]
 
     @torch.no_grad()
-    def fill(self, model: nn.Module) -> None:
-        """Load the buffers, and the parameters that are not on meta. Trainer0's values count."""
-        world = comm.world()
-        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-            if name not in self.weights:
-                continue
-            if tensor.is_meta and not isinstance(tensor, nn.Parameter):
-                torch.utils.swap_tensors(tensor, torch.empty_like(tensor, device=world.device))
-            if not tensor.is_meta and world.rank == 0:
-                tensor.copy_(self.weights[name].whole())
+    def load(self, job: JobState, on_meta: Sequence[Slot], move: Callable[..., None]) -> None:
+        """*Together.* The slots that were ``on_meta`` move from the files to their placements.
+
+        Other tensors are whole on every trainer, and only trainer0's values count.
+        """
+        moving = [slot for slot in on_meta if slot.name in self.weights]
+        skipped, model = {slot.name for slot in moving}, job.model
+        if comm.world().rank == 0:
+            with dynamo.originals(model):
+                tensors = [*model.named_parameters(), *model.named_buffers()]
+            for name, tensor in tensors:
+                if name in self.weights and name not in skipped:
+                    tensor.copy_(self.weights[name].whole())
+            if report := str(self.info):
+                print(report)
+        if moving:
+            move(moving, source=_FileSource(job, self.weights))
+
+
+@dataclass(frozen=True, eq=False)
+class _FileSource(Source):
+    job: JobState
+    weights: dict[str, Weight]
 
     def specs(self, slots: Sequence[Slot]) -> list[ContentSpec]:
         return [ContentSpec() for _ in slots]
@@ -75,16 +91,20 @@ class PretrainedWeights(Source):
         if comm.world().rank != 0:
             return None
         everything = whole_tile(slot.info.shape)
-        return Content(self.weights[slot.name].read(everything, slot.param.dtype, "cpu"))
+        return Content(self.weights[slot.name].read(everything, slot.dtype, "cpu"))
 
     def read_shard(self, slot: Slot, tile: Tile) -> Content:
-        return Content(self.weights[slot.name].read(tile, slot.param.dtype, slot.param.device))
+        value = self.weights[slot.name].read(tile, slot.dtype, slot.param.device)
+        optimizer = self.job.optimizer_of(slot)
+        if optimizer is None or not optimizer.state.get(slot.param):
+            return Content(value)
+        return Content(value, None, fresh_state(optimizer, slot.param, value))
 
     def block_reader(self, slot: Slot, tile: Tile) -> Callable[[torch.device], Tensor] | None:
         weight = self.weights[slot.name]
         if not isinstance(weight, StoredTensor):
             return None  # a converter needs the model, which servers don't have
-        return partial(weight.read, tile, slot.param.dtype)
+        return partial(weight.read, tile, slot.dtype)
 
 
 def _examine(model: nn.Module, where: str | PathLike[str]) -> tuple[dict[str, Weight], LoadingInfo]:
