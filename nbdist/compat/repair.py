@@ -192,7 +192,16 @@ def _copy_state(optimizer: Optimizer, group: Group, leader: int) -> None:
         optimizer.state.update(zip(parameters, serializer.join(outline, tensors), strict=True))
 
 
-def _align_schedules(optimizer: Optimizer, group: Group, found: _Companions) -> None:
+def follow_schedules(optimizers: Sequence[Optimizer], group: Group, leader: int) -> None:
+    """*Together.* All take the hyperparameters, schedulers and gradient scaler of ``leader``."""
+    found = _Companions()
+    for optimizer in optimizers:
+        _align_schedules(optimizer, group, found, leader)
+
+
+def _align_schedules(
+    optimizer: Optimizer, group: Group, found: _Companions, leader: int | None = None
+) -> None:
     """Replicas with different learning rates or loss scales would drift apart from now on."""
     scalers = found.scalers()  # of several, there is no telling which is this optimizer's
     followers: list[Any] = [*found.schedulers(optimizer), *(scalers if len(scalers) == 1 else ())]
@@ -204,7 +213,8 @@ def _align_schedules(optimizer: Optimizer, group: Group, found: _Companions) -> 
         print(f"nbdist: could not compare the trainers' learning rates: {error}", file=sys.stderr)
         saved = b""
     reports = group.share_object((*own, saved), "recovery")
-    _, kinds, theirs = max(reports, key=lambda report: report[0])
+    furthest = max(reports, key=lambda report: report[0])
+    _, kinds, theirs = furthest if leader is None else reports[leader]
     if theirs in (saved, b"") or kinds != own[1]:
         return
     settings, states = serializer.loads(theirs, "visit")

@@ -174,9 +174,11 @@ class Backward:
             used |= mask
         self._mesh_store.writes.confirm(writes)
         self._mesh_store.writes.average_grads(used)
+        if self._state.join is not None:
+            self._state.join.reducing(used)
         self._mesh_store.reducer.finish(used, leftovers)
         self._deliver(used)
-        if len(set(signatures)) == 1:
+        if len(set(signatures)) == 1 and self._state.join is None:
             self._buffers.broadcast("backward")
         if any(kept):
             self._refresh(index for own in kept for index in own)

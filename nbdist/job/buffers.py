@@ -53,7 +53,7 @@ class Buffers:
         return zlib.crc32(repr(shapes).encode())
 
     @torch.no_grad()
-    def broadcast(self, phase: str) -> None:
+    def broadcast(self, phase: str, root: int = 0) -> None:
         """*Together.*"""
         group = comm.group(range(len(comm.world().workers.trainers)), "buffers")
         kinds: dict[tuple[torch.dtype, torch.device], dict[str, Tensor]] = {}
@@ -63,13 +63,17 @@ class Buffers:
         for named in kinds.values():
             buffers = list(named.values())
             own = _flat(buffers)
-            first = torch.empty_like(own) if group.rank else own
+            first = torch.empty_like(own) if group.rank != root else own
             label = Label("other", phase, tuple((name, b.nbytes) for name, b in named.items()))
-            group.broadcast(first, 0, label).wait()
-            if group.rank:
+            group.broadcast(first, root, label).wait()
+            if group.rank != root:
                 versions = list(map(autograd.version, buffers))
                 sizes = [buffer.numel() for buffer in buffers]
                 self._received.append(_Received(buffers, versions, sizes, own, first))
+
+    def forget(self) -> None:
+        """Drop what has been received, and not applied."""
+        self._received = []
 
     @torch.no_grad()
     def apply(self) -> None:

@@ -19,6 +19,7 @@ from nbdist.job.buffers import Buffers
 from nbdist.job.compiling import Compilation
 from nbdist.job.forward import Forward
 from nbdist.job.handler import SlotHandler
+from nbdist.job.joining import Join
 from nbdist.job.kept import KeptAliases
 from nbdist.job.log import Log
 from nbdist.job.model_axes import ModelAxes
@@ -167,6 +168,14 @@ class Job:
             yield
         finally:
             self.state.sync = before
+
+    @contextmanager
+    def join(self) -> Iterator[None]:
+        """Inside, trainers may run out of batches at different steps, as under DDP's ``join``."""
+        self.state.check_open()
+        parts = self.mesh_store, self.unsharded, self.backward, self.stepper, self.buffers
+        with Join(self.state, *parts).joining():
+            yield
 
     def state_dict(self) -> dict[str, Any]:
         """Copies of the whole tensors on the CPU, under their original names."""
@@ -331,6 +340,8 @@ class Job:
         self.backward.forget_failed()
         trains = torch.is_grad_enabled() and not self.unsharded.pinned
         self.model_axes.behind = self.adopter.before_forward(trains)
+        if self.state.join is not None:
+            self.state.join.start_forward()
         self.buffers.apply()
         self.unsharded.write_back()
         self.kept.optimizer_state.write_back()

@@ -54,10 +54,13 @@ class Stepper:
         self._held: list[tuple[Slot, Optimizer]] = []
         self._unscattered: tuple[int, OwnedTensors] | None = None
         self._handles: list[Any] = []
+        self._updates: dict[Optimizer, Callable[[], Any]] = {}
         for optimizer in state.optimizers:
             vars(optimizer)["_nbdist_managed"] = True
+            interposer = StepInterposer(optimizer, partial(self._step, optimizer), self.after_hooks)
+            self._updates[optimizer] = interposer.without_hooks
             self._handles += [
-                StepInterposer(optimizer, partial(self._step, optimizer), self._after_hooks),
+                interposer,
                 optimizer.register_state_dict_post_hook(self._gather_state, prepend=True),
                 optimizer.register_load_state_dict_post_hook(self._scatter_state, prepend=True),
             ]
@@ -105,9 +108,22 @@ class Stepper:
         self._commit(optimizer, local_step)
         return results[0]
 
-    def _after_hooks(self) -> None:
+    def follow(
+        self, optimizer: Optimizer, options: list[dict[str, Any]], scaling: dict[str, Any]
+    ) -> None:
+        """Under `Job.join`: update this trainer's shards as the others do. No hook is run."""
+        self._state.run_after_step()
+        for live, given in zip(optimizer.param_groups, options, strict=True):
+            live.update(given)
+        sharded = any(s in self._mesh_store.shards for s, one in self._held if one is optimizer)
+        with _using(optimizer, self._state.groups(optimizer), scaling):
+            self._commit(optimizer, self._updates[optimizer] if sharded else lambda: None)
+
+    def after_hooks(self) -> None:
         ended, self._ended = self._ended, False
         if ended:
+            if self._state.join is not None:
+                self._state.join.step_ends()
             if self._state.autosave is not None:
                 self._state.autosave()
             self._stepped()
@@ -121,8 +137,10 @@ class Stepper:
         if len(slots) != self._known.get(optimizer):
             self._check_added(optimizer, slots)
             self.mark_held_state()
-        skipped = self._unscale_for_fused(optimizer, slots)
         amp = {k: v for k, v in vars(optimizer).items() if k in ("grad_scale", "found_inf")}
+        if state.join is not None:
+            state.join.updating(optimizer, amp)
+        skipped = self._unscale_for_fused(optimizer, slots)
         what, ends_step = self._describe(optimizer), self._counter.would_end(optimizer)
         owned = self._gather_on_owners(optimizer, slots, what)
 

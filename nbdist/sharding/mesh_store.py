@@ -348,9 +348,10 @@ class MeshStore(Store):
             else:
                 self.shards[slot].grad = None
 
-    def copy_replicas(self, source: int) -> None:
+    def copy_replicas(self, source: int, frozen_too: bool = True) -> None:
         """*Together.* Make the replicated parameters and their state equal those of ``source``."""
-        slots = list(filter(self.is_plain, self.slots))
+        plain = filter(self.is_plain, self.slots)
+        slots = [slot for slot in plain if frozen_too or slot.param.requires_grad]
         for slot, spec in zip(slots, self.specs(slots, source), strict=True):
             shard = self.shard(slot)
             resharder = Resharder(slot.name, self._whole_on([source], slot), shard.tiles)

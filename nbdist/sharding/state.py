@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -14,6 +14,15 @@ from nbdist.plan import Plan
 from nbdist.sharding.store import ParamGroup, Slot, Store
 
 _NOT_OPTIONS = ("params", "param_names")
+
+
+class JoinHooks(Protocol):
+    """What a job reports while it is inside `Job.join`."""
+
+    def start_forward(self) -> None: ...
+    def reducing(self, used: int) -> None: ...
+    def updating(self, optimizer: Optimizer, scaling: dict[str, Any]) -> None: ...
+    def step_ends(self) -> None: ...
 
 
 @dataclass(eq=False)
@@ -57,6 +66,7 @@ class JobState:
     """Called once a step is wholly over: at the next forward, or the end of the cell."""
     autosave: Callable[[], None] | None = None
     """Called as each step ends."""
+    join: JoinHooks | None = None
     _optimizer_by_param: dict[int, Optimizer] = field(default_factory=dict)
 
     @property
