@@ -109,6 +109,27 @@ def test_the_exported_quickstart_takes_the_same_steps(kernel):
 
 
 @pytest.mark.slow
+def test_optimizers_from_the_notebook_join_and_save_in_the_script(kernel):
+    first = kernel.value("len(In)")
+    kernel.run("import torch\ntorch.manual_seed(0)\nnet = torch.nn.Linear(4, 3)")
+    kernel.run("both = [torch.optim.Adafactor([net.weight]), torch.optim.AdamW([net.bias])]")
+    kernel.run("""%%distributed
+import json
+job = nbdist.distribute(net, both, nbdist.Plan(place={"weight": ("dp", None)}))
+with job.join():
+    for number in range(2 + rank):
+        net(torch.full((2, 4), rank + number + 1.0)).sin().sum().backward()
+        for optimizer in both:
+            optimizer.step(); optimizer.zero_grad()
+if rank == 0:
+    json.dump([job.step, net.weight.tolist(), net.bias.tolist()], open("result.json", "w"))
+dist.barrier()""")
+    kernel.run(f"%dist_export several.py --since {first}")
+    found, expected, _ = run_again(Path(kernel.value("__import__('os').getcwd()"), "several.py"))
+    assert found == expected and found[0] == 3
+
+
+@pytest.mark.slow
 def test_the_script_repeats_the_notebook_and_says_what_it_left_out(kernel):
     tmp_path = Path(kernel.value("__import__('os').getcwd()"))
     first = kernel.value("len(In)")
