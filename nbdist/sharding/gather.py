@@ -10,7 +10,7 @@ from nbdist import comm
 from nbdist._torch import autograd
 from nbdist.sharding.buckets import Buckets
 from nbdist.sharding.flat import FlatLayout
-from nbdist.sharding.precision import FrozenCasts, overwritten
+from nbdist.sharding.precision import CastOf, FrozenCasts, overwritten
 from nbdist.sharding.reshard import LocalShard, Resharder, cut, own_copy
 from nbdist.sharding.schedule import to_free
 from nbdist.sharding.store import Slot
@@ -51,8 +51,11 @@ class Gatherer:
         self.casts = FrozenCasts()
 
     def launch(self, bucket: int, phase: str) -> None:
-        self._unsharded.write_back(quick=True)
         slots = [self._slots[name] for name in self.buckets.gathers[bucket]]
+        if phase == "other":  # code may hold a copy of every tensor before this one
+            self._unsharded.write_back_some([*slots, *map(CastOf, slots)])
+        else:
+            self._unsharded.write_back(quick=True)
         with torch.inference_mode(False), torch.no_grad():
             if self.buckets.is_whole(bucket):
                 shard, cast = self._shards[slots[0]], self.buckets.is_cast(bucket)
@@ -87,7 +90,7 @@ class Gatherer:
         if bucket in self.window:
             for address in list(map(Tensor.data_ptr, self.window.pop(bucket).values())):
                 self.owners.pop(address, None)
-            self._unsharded.sweep()
+            self._unsharded.sweep_now_and_then()
 
     def free_all(self) -> None:
         self.window.clear()

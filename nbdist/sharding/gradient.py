@@ -268,7 +268,7 @@ class Gradients:
             self._copies.keep(slot, grad, self._write)
 
     def _read(self, slot: Slot) -> Tensor:
-        self._copies.sweep()
+        self._copies.sweep_now_and_then()
         if self.is_own() and slot.info.kind != "table":
             return slot.store.own_grad(slot)
         self._reduce_deferred()

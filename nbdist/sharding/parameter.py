@@ -292,6 +292,8 @@ class Intercepted:
     def grad(self) -> None:
         self._nbdist_handler.set_grad(None)
 
+    _grad = grad  # its older name, which libraries still assign to
+
     def __repr__(self) -> str:
         return repr(_plain_copy(self))
 

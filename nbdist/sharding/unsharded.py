@@ -17,6 +17,7 @@ from torch import Tensor
 from nbdist._torch import autograd, tensors
 
 Write = Callable[[Any, Tensor], None]
+_SWEPT_PER_READ = 16
 
 
 @dataclass(slots=True)
@@ -46,6 +47,7 @@ class UnshardedCache:
         """Each transient copy and its key, by the address of its memory."""
         self.pinned = 0
         """While positive, `sweep` keeps every copy."""
+        self._sweeps_to_skip = 0
 
     def get(self, key: Hashable, watch: bool = False) -> Tensor | None:
         """``watch`` is for code outside a pass, which may keep the copy or use its ``.data``."""
@@ -125,8 +127,24 @@ class UnshardedCache:
         if not quick:
             self._drop_unheld()
 
+    def write_back_some(self, keys: Iterable[Hashable]) -> None:
+        """A quick `write_back` of these alone."""
+        for key in keys:
+            copy = self._copies.get(key) or self._kept.get(key)
+            if copy and (copy.urgent or autograd.version(copy.tensor) != copy.version):
+                _write_back(key, copy)
+
+    def sweep_now_and_then(self) -> None:
+        """For each of many reads outside a pass, which may all be held, as by ``state_dict()``."""
+        self._sweeps_to_skip -= 1
+        if self._sweeps_to_skip < 0:
+            self.sweep()
+            held = sum(copy.exposed for copy in self._copies.values()) + len(self._kept)
+            self._sweeps_to_skip = held // _SWEPT_PER_READ
+
     def sweep(self) -> None:
         """Release the transient copies that nobody holds any more."""
+        self._sweeps_to_skip = 0
         for key, copy in list(self._copies.items()) if not self.pinned else ():
             if copy.transient and (copy.tensor.is_sparse or not autograd.is_aliased(copy.tensor)):
                 self.release(key)
@@ -149,6 +167,7 @@ class UnshardedCache:
                 self._kept[key] = copy
         self._copies.clear()
         self.owners.clear()
+        self._sweeps_to_skip = 0
         self._drop_unheld(written=True)
 
     def discard(self, key: Hashable) -> None:
@@ -270,13 +289,19 @@ def _write_back(key: Hashable, copy: _Copy) -> None:
 
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+_PRIME = 251
 
 
 def digest(tensor: Tensor) -> Tensor:
-    """The sums of each row's bits and of each column's. A copy would double the memory."""
+    """The sums of each row's bits and of each column's. A copy would double the memory.
+
+    Those are the same for all permutation matrices, so it also sums columns of a prime width.
+    """
     if not tensor.numel():
         return torch.zeros(0)
     rows = len(tensor) if tensor.dim() else 1
     bits = tensor.reshape(-1).contiguous().view(_BITS.get(tensor.itemsize, torch.int32))
     table = bits.view(rows, -1)
-    return torch.cat([table.sum(0), table.sum(1)])
+    count = len(bits) // _PRIME
+    wrapped, rest = bits[: count * _PRIME].view(count, _PRIME), bits[count * _PRIME :]
+    return torch.cat([table.sum(0), table.sum(1), wrapped.sum(0), rest.long()])
