@@ -18,6 +18,7 @@ from nbdist.job.handler import HeldState
 from nbdist.job.kept import KeptAliases
 from nbdist.job.step_count import StepCounter
 from nbdist.plan import Layout, PlanError, Served
+from nbdist.ps import optimizers
 from nbdist.sharding import coordinator, parameter
 from nbdist.sharding.agreement import Agreement
 from nbdist.sharding.mesh_store import MeshStore
@@ -159,7 +160,8 @@ class Stepper:
                 store.end_step()
             held = [slot.param for slot, holder in self._held if holder is optimizer]
             exposed = self._mesh_store.exposed(optimizer, owned.wholes if owned else {})
-            with _using(optimizer, groups, amp), parameter.suspended(held), exposed:
+            guard = optimizers.guard(optimizer, self._sharded_names(optimizer))
+            with _using(optimizer, groups, amp), parameter.suspended(held), exposed, guard:
                 local_step()
             self._counter.count(optimizer, ends_step)
 
@@ -172,6 +174,11 @@ class Stepper:
             owned.scatter(self._agreement, what)
         self._unscattered, self._ended = None, ends_step
         self._kept.refresh()
+
+    def _sharded_names(self, optimizer: Optimizer) -> Iterator[tuple[int, str]]:
+        for slot, holder in self._held:
+            if holder is optimizer and slot in self._mesh_store.shards:
+                yield id(slot.param), slot.name
 
     def _describe(self, optimizer: Optimizer) -> str:
         every = self._state.optimizers

@@ -1,7 +1,7 @@
 """Describe a model as plain data, and work out where a plan puts each of its parameters."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import nn
@@ -11,9 +11,21 @@ from nbdist import spmd
 from nbdist._torch import dynamo
 from nbdist._torch.optimizers import is_patched
 from nbdist.job.compiling import compiled_names
-from nbdist.plan import Layout, ParamInfo, Placement, Plan, PlanError, Resolved, Workers, resolve
+from nbdist.plan import (
+    Layout,
+    ParamInfo,
+    Placement,
+    Plan,
+    PlanError,
+    Resolved,
+    Served,
+    Workers,
+    resolve,
+)
 from nbdist.ps import optimizers
 from nbdist.ps.remote import with_remote_modules
+
+_KNOWN_BY_IDENTITY = "_nbdist_known_by_identity"
 
 
 @dataclass(frozen=True)
@@ -31,6 +43,8 @@ class Survey:
     """The parameters that their optimizer needs replicated, each with the reason and a remedy."""
     compiled: tuple[str, ...]
     """The modules that the user has compiled."""
+    unservable: Mapping[str, str] = field(default_factory=dict)
+    """The parameters that their optimizer would update wrongly on a server, with the reason."""
 
 
 def checked_optimizers(model: nn.Module, given: Any) -> tuple[Optimizer, ...]:
@@ -104,8 +118,33 @@ def survey(
     reasons = {
         i.name: _why_replicated(i.name, holders[id(p)]) for i, p in pairs if not i.splittable
     }
+    for one in every if known is None else ():
+        placeable = reaches[one] != "model"
+        vars(one)[_KNOWN_BY_IDENTITY] = optimizers.known_by_identity(one) if placeable else ()
+    unservable = {
+        info.name: _why_not_served(info.name, holders[id(param)])
+        for info, param in zip(infos, params, strict=True)
+        if id(param) in holders
+        and id(param) in vars(holders[id(param)]).get(_KNOWN_BY_IDENTITY, ())
+    }
     return Survey(
-        model, params, tuple(owners), tuple(infos), tuple(modules), reaches, reasons, compiled
+        model,
+        params,
+        tuple(owners),
+        tuple(infos),
+        tuple(modules),
+        reaches,
+        reasons,
+        compiled,
+        unservable,
+    )
+
+
+def _why_not_served(name: str, optimizer: Optimizer) -> str:
+    return (
+        f"{type(optimizer).__name__} treats {name} by its identity, position or name, or by a "
+        "tensor that it keeps outside its state, and a server has none of those. Use parameter "
+        "groups or a plain attribute of the parameter instead, or keep it on the trainers."
     )
 
 
@@ -172,5 +211,8 @@ def target(
         placements |= completion.layouts
     for name, reason in found.unplaceable.items():
         if not isinstance(where := placements[name], Layout) or mesh.count(where.axes) > 1:
+            raise PlanError(reason)
+    for name, reason in found.unservable.items():
+        if isinstance(placements[name], Served):
             raise PlanError(reason)
     return Target(resolved, placements, completion)

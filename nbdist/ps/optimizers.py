@@ -4,16 +4,26 @@ import copy
 import inspect
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, optim
+from torch import Tensor, nn, optim
+
+from nbdist.ps import optimizer_copies
+from nbdist.ps import optimizer_trials as trials
+from nbdist.ps.whole_tensor_ops import ElementwiseGuard, WholeTensorOps
 
 Reach = Literal["element", "tensor", "model"]
 
 _NOT_OPTIONS = ("params", "param_names")
 _NOT_ATTRIBUTES = ("defaults", "state", "param_groups", "step", "zero_grad", "found_inf")
+
+
+CODE, ATTRIBUTES, PROBED_OPS = "_nbdist_code", "_nbdist_attributes", "_nbdist_probed_ops"
+"""Among an optimizer's `settings`: its class and its callables, packed; its parameters' attributes,
+by their names; and the whole-tensor ops that it calls although it is element-wise."""
 
 
 def hyperparameters(group: Mapping[str, Any]) -> dict[str, Any]:
@@ -121,27 +131,49 @@ def reach(optimizer: optim.Optimizer) -> Reach:
     """
     if type(optimizer) in _KNOWN:
         return _KNOWN[type(optimizer)]
-    found = set()
+    vars(optimizer).pop(PROBED_OPS, None)
+    found: set[Reach] = set()
     try:
         recipe = Recipe.of(optimizer)
         with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            for group in optimizer.param_groups:
-                if group["params"]:
-                    found.add(_probe(recipe, group))
+            ops = WholeTensorOps()
+            for group in (group for group in optimizer.param_groups if group["params"]):
+                found.add(_probe(recipe, group, ops, late=False))
+                with suppress(Exception):  # it may look its step up in a list
+                    found.add(_probe(recipe, group, ops, late=True))
+            with suppress(Exception):  # it has no miniature
+                found.add(trials.probe_miniature(optimizer, ops))
     except Exception:
         return "model"
+    if found <= {"element"} and _has_own_step(optimizer):
+        vars(optimizer)[PROBED_OPS] = tuple(sorted(ops.found))
     return "model" if "model" in found else "tensor" if "tensor" in found else "element"
+
+
+def guard(
+    optimizer: optim.Optimizer, names: Iterable[tuple[int, str]]
+) -> AbstractContextManager[Any]:
+    """Around a step, in case the optimizer no longer is as element-wise as `reach` has found.
+
+    ``names`` are those of the parameters that are not replicated, after their ids.
+    """
+    allowed = vars(optimizer).get(PROBED_OPS)
+    if allowed is None or not (named := dict(names)):
+        return nullcontext()
+    return ElementwiseGuard(optimizer, allowed, named)
+
+
+def _has_own_step(optimizer: optim.Optimizer) -> bool:
+    return next(cls for cls in type(optimizer).__mro__ if "step" in vars(cls)) not in _KNOWN
 
 
 # Gradients of very different sizes trip thresholds, such as a clipping norm inside the optimizer.
 _GRADIENT_SCALES = (1.0, 1e-4, 1e3, 1.0, 0.1, 10.0, 1.0, 1.0)
 
 
-def _probe(recipe: Recipe, group: Mapping[str, Any]) -> Reach:
-    options = hyperparameters(group)
-    if isinstance(options.get("lr"), int | float):
-        options["lr"] = 0.01  # a warm-up starts at 0, where nothing would move
+def _probe(recipe: Recipe, group: Mapping[str, Any], ops: WholeTensorOps, late: bool) -> Reach:
+    options = _moving(group)
     device = group["params"][0].device
     generator = torch.Generator().manual_seed(0)
     # A sample is a first value, then a gradient for each step. Factoring often starts at 128.
@@ -153,24 +185,15 @@ def _probe(recipe: Recipe, group: Mapping[str, Any]) -> Reach:
         samples.append((noise * scales).movedim(-1, 0).to(device))
 
     def train(samples: Sequence[Tensor], seed: int = 0) -> list[Tensor]:
-        torch.default_generator.manual_seed(seed)
         params = [sample[0].contiguous().clone().requires_grad_() for sample in samples]
-        optimizer = recipe.build(params, options)
-        for step in range(1, len(scales)):
-            for param, sample in zip(params, samples, strict=True):
-                grad = sample[step].contiguous().clone()
-                param.grad = grad.to_sparse(1) if issubclass(recipe.cls, optim.SparseAdam) else grad
-            optimizer.step()
-        return [param.detach() for param in params]
+        return trials.train(recipe.build(params, options), samples, seed, late)
 
-    def same(a: Tensor, b: Tensor) -> bool:
-        return torch.allclose(a, b, rtol=1e-5, atol=1e-6, equal_nan=True)
-
-    whole = train(samples)
-    random = not all(map(same, whole, train(samples, seed=1)))
+    with ops:
+        whole = train(samples)
+    random = not all(map(trials.same, whole, train(samples, seed=1)))
     for index, sample in enumerate(samples):
         others = [s if s is sample else s.roll(1, 0) * 7 for s in samples]
-        if not same(train(others)[index], whole[index]):
+        if not trials.same(train(others)[index], whole[index]):
             return "model"
     for index, sample in enumerate(samples[: len(samples) // 2]):
         for dim in range(min(sample.ndim - 1, 2)):
@@ -180,18 +203,93 @@ def _probe(recipe: Recipe, group: Mapping[str, Any]) -> Reach:
                 part = train([changed if s is sample else s for s in samples])[index]
             else:
                 part = train([sample.narrow(dim + 1, 0, 2)])[0]
-            if not same(part.narrow(dim, 0, 2), whole[index].narrow(dim, 0, 2)):
+            if not trials.same(part.narrow(dim, 0, 2), whole[index].narrow(dim, 0, 2)):
                 return "tensor"
     return "element"
 
 
-def settings(optimizer: optim.Optimizer) -> dict[str, Any]:
-    """The plain public attributes that a user-defined optimizer may keep outside its groups."""
-    return {
-        name: value
-        for name, value in vars(optimizer).items()
-        if isinstance(value, bool | int | float | str) and not name.startswith("_")
-    }
+def _moving(group: Mapping[str, Any]) -> dict[str, Any]:
+    return hyperparameters(group) | trials.moving_rate(group)
+
+
+def known_by_identity(optimizer: optim.Optimizer) -> set[int]:
+    """The ids of the parameters that it would update otherwise if it had each alone, as servers do.
+
+    It may keep a set of them, go by their positions or names, or read a tensor that is put on them.
+    """
+    if not _has_own_step(optimizer):
+        return set()
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        samples, recipe = trials.small_samples(optimizer), Recipe.of(optimizer)
+        try:
+            twin, again = trials.miniature(optimizer, samples), trials.miniature(optimizer, samples)
+            states = [
+                copy.deepcopy(twin.state.get(p)) for p in trials.distinct_params(twin).values()
+            ]
+            together, repeated = trials.train(twin, samples), trials.train(again, samples, seed=1)
+            recipe = replace(recipe, cls=optimizer_copies.load_code(_code_of(optimizer))[0])
+        except Exception:
+            return set()
+        groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
+        rows = zip(
+            trials.distinct_params(optimizer).items(),
+            samples,
+            states,
+            together,
+            repeated,
+            strict=True,
+        )
+        return {
+            key
+            for (key, param), sample, state, wanted, check in rows
+            if trials.same(wanted, check)
+            and not _alone_gives(recipe, _moving(groups[key]), param, sample, state, wanted)
+        }
+
+
+def _alone_gives(
+    recipe: Recipe, options: Any, param: Tensor, sample: Tensor, state: Any, wanted: Tensor
+) -> bool:
+    alone = nn.Parameter(sample[0].clone())
+    vars(alone).update(plain_attributes(param))
+    try:
+        optimizer = recipe.build([alone], options)
+        if state:
+            optimizer.state[alone] = state
+        return trials.same(trials.train(optimizer, [sample])[0], wanted)
+    except Exception:
+        return False
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_plain, value))
+    return value is None or isinstance(value, bool | int | float | str)
+
+
+def plain_attributes(param: Tensor) -> dict[str, Any]:
+    """Those of a parameter's attributes that go to its server."""
+    return {k: v for k, v in optimizer_copies.attributes_of(param).items() if _is_plain(v)}
+
+
+def _code_of(optimizer: optim.Optimizer) -> bytes:
+    functions = {k: v for k, v in vars(optimizer).items() if inspect.isfunction(v)}
+    own = {name: one for name, one in functions.items() if name not in _NOT_ATTRIBUTES}
+    return optimizer_copies.pack_code((type(optimizer), own))
+
+
+def settings(optimizer: optim.Optimizer, params: Iterable[tuple[str, Tensor]]) -> dict[str, Any]:
+    """What a user-defined optimizer may read outside its groups, as it is now.
+
+    That is its plain public attributes, its code with its globals, and what is put on ``params``.
+    """
+    found = {k: v for k, v in vars(optimizer).items() if _is_plain(v) and not k.startswith("_")}
+    if type(optimizer) not in _KNOWN:
+        marks = {name: plain_attributes(param) for name, param in params}
+        found[ATTRIBUTES] = {name: one for name, one in marks.items() if one}
+        found[CODE], found[PROBED_OPS] = _code_of(optimizer), vars(optimizer).get(PROBED_OPS)
+    return found
 
 
 def fresh_state(optimizer: Any, param: Tensor, value: Tensor) -> dict[str, Any]:

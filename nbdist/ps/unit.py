@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from nbdist._torch.comm import local_bytes
 from nbdist._torch.ps import bare_step
-from nbdist.ps.optimizers import Recipe, for_device
+from nbdist.ps.optimizer_copies import load_code
+from nbdist.ps.optimizers import ATTRIBUTES, CODE, Recipe, for_device, guard
 
 Options = tuple[Mapping[str, Any], Mapping[str, Any]]
 """A group's hyperparameters, and the optimizer's `settings`."""
@@ -18,8 +19,10 @@ Options = tuple[Mapping[str, Any], Mapping[str, Any]]
 class Unit:
     """Updates ``value`` in place, as the user's optimizer would. It keeps its own step count."""
 
-    def __init__(self, value: Tensor, recipe: Recipe | None, options: Options | None) -> None:
-        self.value = value
+    def __init__(
+        self, value: Tensor, recipe: Recipe | None, options: Options | None, name: str
+    ) -> None:
+        self.value, self._name = value, name
         self._param = nn.Parameter(value, value.is_floating_point() or value.is_complex())
         self._recipe = recipe
         self._optimizer: torch.optim.Optimizer | None = None
@@ -44,7 +47,8 @@ class Unit:
         optimizer = self._configure(options)
         self._param.grad = grad
         try:
-            bare_step(optimizer)
+            with guard(optimizer, [(id(self._param), self._name)]):
+                bare_step(optimizer)
         finally:
             self._param.grad = None
         if self._param.data_ptr() != self.value.data_ptr():  # it assigned to .data
@@ -53,18 +57,26 @@ class Unit:
 
     def _configure(self, options: Options) -> torch.optim.Optimizer:
         """Pass on only what the user changed: an optimizer may count its steps in its group."""
+        if ATTRIBUTES in options[1]:
+            vars(self._param).clear()
+            vars(self._param).update(options[1][ATTRIBUTES].get(self._name, {}))
         if self._optimizer is None:
             assert self._recipe is not None
             self._optimizer = self._recipe.build([self._param], options[0])
             self._options = options[0], {}
             if self._state:
                 self._optimizer.state[self._param], self._state = self._state, {}
+        if options[1].get(CODE) != self._options[1].get(CODE):
+            self._optimizer.__class__, functions = load_code(options[1][CODE])
+            vars(self._optimizer).update(functions)
         group = self._optimizer.param_groups[0]
         for live, new, old in zip(
             (group, vars(self._optimizer)), options, self._options, strict=True
         ):
             for key, value in new.items():
-                if isinstance(value, Tensor) or key not in old or old[key] != value:
+                if key != ATTRIBUTES and (
+                    isinstance(value, Tensor) or key not in old or old[key] != value
+                ):
                     live[key] = value
         group.update(for_device(group, self.value.device))
         self._options = options

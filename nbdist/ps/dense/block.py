@@ -61,7 +61,7 @@ class HostedBlock:
         self.name, self.start, self.sync = name, start, sync
         self._alias: Tensor | None
         self.value, self._alias = shared_copy(value) if sync else (value.clone(), None)
-        self.unit = unit.Unit(self.value, recipe, options)
+        self.unit = unit.Unit(self.value, recipe, options, name)
         self.updates = 0
         self._cast: Tensor | None = None
         teams = [range(trainers)] if sync else [[rank] for rank in range(trainers)]

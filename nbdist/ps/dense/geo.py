@@ -23,7 +23,7 @@ class LocalCopy:
         self._last = served.fetch(HostedBlock.pull, kind="parameter", phase="move").to(
             served.device, copy=True
         )
-        self.unit = unit.Unit(self._last.clone(), recipe, options)
+        self.unit = unit.Unit(self._last.clone(), recipe, options, served.slot.name)
         if state := served.read_state("move"):
             self.unit.state = state
         self.grad = served.read_grad("move") if served.has_grad else None

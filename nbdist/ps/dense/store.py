@@ -341,7 +341,8 @@ class ServedStore(Store):
     def _options(self) -> dict[Slot, unit.Options]:
         options: dict[Slot, unit.Options] = {}
         for group in self.job.groups():
-            options |= dict.fromkeys(group.slots, _options_of(group))
+            common = _options_of(group)
+            options |= {slot: _narrowed(common, slot.name) for slot in group.slots}
         return options
 
     def _stamp(self, slot: Slot, what: str) -> tuple[int, int]:
@@ -381,4 +382,12 @@ class ServedStore(Store):
 
 
 def _options_of(group: ParamGroup) -> unit.Options:
-    return optimizers.hyperparameters(group.options), optimizers.settings(group.optimizer)
+    params = ((slot.name, slot.param) for slot in group.slots)
+    return optimizers.hyperparameters(group.options), optimizers.settings(group.optimizer, params)
+
+
+def _narrowed(options: unit.Options, name: str) -> unit.Options:
+    """Each block gets its own in a message, so leave out what is about other parameters."""
+    if not (every := options[1].get(optimizers.ATTRIBUTES)):
+        return options
+    return options[0], {**options[1], optimizers.ATTRIBUTES: {name: every.get(name, {})}}
