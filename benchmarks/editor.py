@@ -19,8 +19,6 @@ from torch import nn
 
 import nbdist
 from benchmarks.report import Row, show
-from nbdist.plan import Workers
-from nbdist.planner import Study
 
 JOB = """
 import torch, nbdist
@@ -58,23 +56,28 @@ def _seconds(work: Callable[[], object]) -> float:
 def _large_model() -> list[Row]:
     model = nn.Sequential(*(Block(16) for _ in range(250)))
     optimizer = torch.optim.AdamW(model.parameters())
-    study = Study.of(model, (torch.zeros(2, 16),), optimizer)
-    study.explain(nbdist.Plan({"dp": 2, "tp": 2}), Workers.of(4, 2)).traffic.total()  # the tracing
 
     def opened() -> nbdist.PlacementEditor:
-        editor = nbdist.PlacementEditor(study, workers=4, ps=2)
+        editor = nbdist.PlacementEditor(
+            model, (torch.zeros(2, 16),), optimizer=optimizer, workers=4, ps=2
+        )
         json.dumps(editor.get_state())
         editor._repr_mimebundle_()
         return editor
 
-    opening = statistics.median(_seconds(opened) for _ in range(3))
+    start = time.perf_counter()
     editor = opened()
+    opening = time.perf_counter() - start
+    first_edit = _seconds(lambda: editor.place("0.up.weight", "ps0"))
+    assert editor.state["tracing"], "the first edit is to be timed during the trace"
+    assert editor.error is None
+    traced = time.perf_counter() - start
 
     def preview(placement: object) -> float:
         def edit(block: int) -> None:
             editor.place(f"{block}.up.weight", placement)
+            assert editor.error is None and editor.state["summary"], editor.error
             json.dumps(editor.state)
-            assert editor.state["summary"], editor.error
 
         editor.discard()
         editor.set_mesh({"dp": 2, "tp": 2} if placement == ("tp", None) else {"dp": 4})
@@ -82,7 +85,9 @@ def _large_model() -> list[Row]:
 
     name = "Editor, 1,000 tensors"
     return [
-        Row(f"{name}: open, after tracing", 1e3 * opening, None, "ms", target="< 1,000 ms"),
+        Row(f"{name}: open", 1e3 * opening, None, "ms", target="< 1,000 ms"),
+        Row(f"{name}: the first edit", 1e3 * first_edit, None, "ms", target="< 300 ms"),
+        Row(f"{name}: until the first prediction", 1e3 * traced, None, "ms"),
         Row(f"{name}: preview a server pin", preview("ps0"), None, "ms", target="< 300 ms"),
         Row(f"{name}: preview a tp pin", preview(("tp", None)), None, "ms", target="< 300 ms"),
     ]
@@ -119,6 +124,21 @@ def _edited(cluster: nbdist.Cluster) -> Row:
     return Row("Move a tensor to a server", ours, 1e3 * _relaunch(), "ms", "torchrun", "<= 0.1")
 
 
+def _followed(cluster: nbdist.Cluster) -> Row:
+    editor, times = nbdist.PlacementEditor(cluster=cluster), []
+
+    def follow(origin: str) -> None:
+        while editor.state["rows"][MOVED]["origin"] != origin:
+            time.sleep(0.01)
+
+    for place in [{MOVED: "ps0"}, {}] * 3:
+        cluster.apply(nbdist.Plan(place=place))
+        times.append(_seconds(partial(follow, "pinned" if place else "inferred")))
+    editor.close()
+    name = "The editor follows a change from code, at worst"
+    return Row(name, 1e3 * max(times), None, "ms", target="< 2,000 ms")
+
+
 def _relaunch() -> float:
     """Seconds until the same job, with the tensor on a server, has taken its first step."""
     start = f"import nbdist\nnbdist.init(ps=1)\nplan = nbdist.Plan(place={{{MOVED!r}: 'ps0'}})"
@@ -136,7 +156,7 @@ def measure() -> list[Row]:
     with nbdist.Cluster(2, ps=1, namespace={"plan": None}) as cluster:
         cluster.run(JOB)
         cluster.run("while True: step()", background=True)
-        return [*rows, _watched(cluster), _edited(cluster)]
+        return [*rows, _watched(cluster), _followed(cluster), _edited(cluster)]
 
 
 if __name__ == "__main__":

@@ -82,6 +82,8 @@ def stage(lab):
     weight.get_by_role("combobox").select_option("rows over tp")
     editor.get_by_role("button", name="Split dim 1 over dp").click()
     expect(editor.locator(".nb-tile")).to_have_count(4)
+    expect(editor.locator(".nb-summary")).to_contain_text("The move itself")
+    expect(view.locator(".nb-status")).to_have_text("idle")
     return {"editor": editor, "traffic-view": view}
 
 

@@ -1,28 +1,27 @@
 """What both widgets share: the front end's source, a polling thread, and a saved picture."""
 
-import base64
-import io
 import re
 import threading
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib.resources import files
 from typing import Any, ClassVar
 
 import anywidget
-import ipywidgets
 import traitlets
-from IPython.display import DisplayHandle, display
+from IPython.display import display
 from matplotlib.figure import Figure
 
-from nbdist.cluster import Cluster, ClusterError, current
+from nbdist.cluster import Cluster, ClusterError, current, session
 from nbdist.plan import PlanError
+from nbdist.ui.saved_picture import SavedPicture, png
 
-_WIDGET = "application/vnd.jupyter.widget-view+json"
 _IMPORT = re.compile(r'^import \{[^}]*\} from "\./([\w.]+)";\n', re.MULTILINE)
 _INTERVAL = 1.0
-_REST_PER_WORK = 100
-"""Polling rests this many times as long as it computes, so it takes about 1% of a core."""
+_LEASE = 600.0
+"""A closed page never says goodbye. Heartbeats to it end, or an idle kernel would look in use."""
 
 UNREACHABLE = (ClusterError, PlanError, TimeoutError)
 """What asking a cluster about a job can raise."""
@@ -58,94 +57,157 @@ def reachable(cluster: Cluster | None) -> Cluster:
 
 
 class LiveWidget(anywidget.AnyWidget):
-    """Polls while it is open, and leaves a picture of itself in the saved notebook."""
+    """Polls while it is open, and leaves a picture of itself in the saved notebook.
+
+    Events may arrive on a subshell's thread while a cell runs, so their methods are thread-safe.
+    """
 
     state = traitlets.Dict().tag(sync=True)
+    faults = traitlets.Dict().tag(sync=True)
+    """Why the widget's own threads fail, by what each does."""
+    failures = traitlets.List().tag(sync=True)
+    """The background cells that have failed, and that nobody has asked about."""
+    comm_id = traitlets.Unicode().tag(sync=True)
+
     EVENTS: ClassVar[frozenset[str]] = frozenset()
     """The methods that the front end may call."""
+    SETTINGS: ClassVar[frozenset[str]] = frozenset()
+    """The traits that the front end may set."""
+    SHOWN: ClassVar[tuple[str, ...]] = ("state",)
+    """The traits that polling changes."""
 
-    def __init__(self) -> None:
+    def __init__(self, cluster: Cluster | None, on_cluster: bool = True) -> None:
+        self._cluster, self._on_cluster = cluster, on_cluster
         self._closed = threading.Event()
         self._views: set[str] | None = None
-        self._pictures: list[DisplayHandle] = []
-        self._blank: ipywidgets.Box | None = None
-        self._drawing = threading.Lock()
+        self._leased_until = 0.0
+        self._picture = SavedPicture()
+        self._reporting = threading.Lock()
         self._poller = threading.Thread(target=self._keep_polling, name="nbdist-ui", daemon=True)
+        self._painter = threading.Thread(target=self._keep_painting, name="nbdist-ui", daemon=True)
         super().__init__()
+        self.comm_id = self.model_id
+        # ipykernel would route each event to the shell that last sent on this comm, which for the
+        # polling thread is the main one, and so behind any running cell.
+        self.comm._reply_subshell_for = lambda data, subshell: subshell
         self.on_msg(self._receive)
-
-    def figure(self) -> Figure:
-        """The picture that stands in for the widget where widgets don't run."""
-        raise NotImplementedError
 
     def close(self) -> None:
         """Stop polling, and leave the picture in the widget's place."""
         if not self._closed.is_set():
             self._closed.set()
-            if self._blank is not None:
-                self._blank.close()
-                self._blank = None
-            self._update_pictures()
+            self._paint()
         super().close()
 
     def __del__(self) -> None:
-        self._pictures = []  # the notebook may be going away too
-        super().__del__()
+        """An open widget is only collected as Python exits, which is no time to draw."""
 
-    def _poll(self) -> None:
+    def _poll(self) -> float:
+        """Catch up with the cluster. Returns how many more seconds than usual to rest."""
         raise NotImplementedError
 
-    def _keep_polling(self) -> None:
-        rest = _INTERVAL
-        while not self._closed.wait(rest):
+    def _draw(self) -> Figure:
+        """The picture that stands in for the widget where widgets don't run."""
+        raise NotImplementedError
+
+    def _pictured(self) -> tuple[Any, bool]:
+        """What the picture depends on, and whether that keeps changing."""
+        raise NotImplementedError
+
+    def _ticks(self) -> Iterator[float]:
+        while not self._closed.wait(_INTERVAL):
             if self._views is None or self._views:
-                started = time.thread_time()
-                self._poll()
-                rest = min(10.0, max(_INTERVAL, _REST_PER_WORK * (time.thread_time() - started)))
+                yield time.monotonic()
+
+    def _keep_polling(self) -> None:
+        due = 0.0
+        for now in self._ticks():
+            with self._reported("Updating"):
+                self.failures = self._failures()
+                if now >= due:
+                    due = self._poll() + time.monotonic()
+                if now < self._leased_until:
+                    self.send({"heartbeat": True})
+
+    def _failures(self) -> list[str]:
+        cluster = self._cluster or session.running()
+        if not self._on_cluster or cluster is None or cluster.closed or cluster.dead:
+            return []  # the status says why
+        return [f"{run.summary} %dist_wait shows the traceback." for run in cluster.unseen_failures]
+
+    def _keep_painting(self) -> None:
+        """Drawing is slow, so it has its own thread and never holds up polling."""
+        earlier = None
+        for _ in self._ticks():
+            with self._reported("Drawing the picture for the saved notebook"):
+                subject, changing = self._pictured()
+                # A burst of edits is drawn once, when it has paused.
+                if (changing or subject == earlier) and self._picture.is_due(subject, changing):
+                    self._paint()
+                earlier = subject
+
+    def _paint(self) -> None:
+        if self._picture.update(self._pictured()[0], self._draw):
+            self.send({"picture": self._picture.bundle})
+
+    @contextmanager
+    def _reported(self, doing: str) -> Iterator[None]:
+        """Show a thread's exception in the widget, which would otherwise just freeze."""
+        fault = {}
+        try:
+            yield
+        except Exception as error:
+            fault[doing] = f"{doing} failed. {type(error).__name__}: {error}"
+        with self._reporting:
+            if not self._closed.is_set():
+                self.faults = {k: v for k, v in self.faults.items() if k != doing} | fault
 
     def _receive(self, _: Any, message: dict[str, Any], buffers: list[Any]) -> None:
         event, args = message.get("event"), message.get("args", [])
         self.send({"heard": message.get("id"), "event": event})
-        if event == "shown":
-            self._views = {*(self._views or ()), *args}
-        elif event == "removed":
-            self._views = (self._views or set()) - set(args)
-        elif event in self.EVENTS:
-            self._handle(str(event), [*args, *map(bytes, buffers)])
-        self.send({"done": True})
+        try:
+            self._leased_until = time.monotonic() + _LEASE
+            if event == "shown":
+                self._views = {*(self._views or ()), *args}
+                self._resend()
+            elif event == "removed":
+                self._views = (self._views or set()) - set(args)
+            elif event == "set" and args[0] in self.SETTINGS:
+                setattr(self, *args)
+            elif event in self.EVENTS:
+                method = getattr(self, str(event))
+                self._handle(lambda: method(*args, *map(bytes, buffers)), message)
+        finally:
+            self.send({"done": True})
 
-    def _handle(self, event: str, args: list[Any]) -> None:
-        getattr(self, event)(*args)
+    def _resend(self) -> None:
+        """A page misses whatever is sent while it loads."""
+        names, sent = [*self.SHOWN, "faults", "failures"], None
+        while (now := [getattr(self, name) for name in names]) != sent:
+            self.send_state(names)  # and again, should it have overtaken a newer state
+            sent = now
+        if self._picture.bundle:
+            self.send({"picture": self._picture.bundle})
+
+    def _handle(self, event: Callable[[], None], message: dict[str, Any]) -> None:
+        event()
 
     def _repr_mimebundle_(self, **kwargs: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-        data, metadata = super()._repr_mimebundle_(**kwargs) or ({}, {})
-        return data | {"image/png": self._png()}, metadata
+        data, metadata = {}, {}
+        if not self._closed.is_set():
+            data, metadata = super()._repr_mimebundle_(**kwargs) or ({}, {})
+        return data | {"image/png": png(self._draw())}, metadata
 
     def _ipython_display_(self) -> None:
         """Show the widget, and below it a picture that is hidden wherever the widget runs.
 
         The picture is an output of its own, so that updating it does not rebuild the widget.
         """
-        if not self._closed.is_set():
+        running = not self._closed.is_set()
+        if running:
             data, metadata = super()._repr_mimebundle_() or ({}, {})
-            self._blank = self._blank or ipywidgets.Box(layout={"display": "none"})
             display(data, metadata=metadata, raw=True)
-        if handle := display(self._picture(), raw=True, display_id=True):
-            self._pictures.append(handle)
-
-    def _picture(self) -> dict[str, Any]:
-        bundle: dict[str, Any] = {"image/png": self._png(), "text/plain": repr(self)}
-        if self._blank is not None:
-            bundle[_WIDGET] = self._blank._repr_mimebundle_()[_WIDGET]
-        return bundle
-
-    def _update_pictures(self) -> None:
-        if self._pictures:
-            picture = self._picture()
-            for handle in self._pictures:
-                handle.update(picture, raw=True)
-
-    def _png(self) -> str:
-        with self._drawing:
-            self.figure().savefig(image := io.BytesIO(), format="png", dpi=96, facecolor="white")
-        return base64.b64encode(image.getvalue()).decode()
+            self._leased_until = time.monotonic() + _LEASE  # a busy kernel hears no view
+        self._picture.show(self.comm_id, repr(self), self._pictured()[0], self._draw, running)
+        if running and self._painter.ident is None:
+            self._painter.start()

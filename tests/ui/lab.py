@@ -62,6 +62,7 @@ class Lab:
             self.context.on("request", lambda request: self.requests.append(request.url))
             self.page = self.context.new_page()
             self.page.on("pageerror", lambda error: self.errors.append(error.stack))
+            self.page.on("console", self._note_error)
             self.url = until(self._server_url, "the server")
             self.open("doc/tree")
             self._connect()
@@ -77,7 +78,10 @@ class Lab:
             self._playwright.stop()
         if self._server:
             self._server.terminate()
-            self._server.wait(TIMEOUT)
+            try:
+                self._server.wait(TIMEOUT)
+            finally:
+                self._server.kill()
 
     def open(self, interface):
         """Open the notebook: in JupyterLab with "doc/tree", in Notebook 7 with "notebooks"."""
@@ -107,9 +111,16 @@ class Lab:
             [index, wait],
         )
         cell = self.page.locator(".jp-CodeCell").nth(index)
-        failures = cell.locator('[data-mime-type="application/vnd.jupyter.error"]')
+        failures = cell.locator(".jp-OutputArea-output", has_text="Traceback (most recent call")
         assert not failures.count(), failures.inner_text()
         return cell
+
+    def kernel(self, script):
+        """Evaluate JavaScript in which ``context`` is the notebook's session context."""
+        return self.page.evaluate(
+            "async () => { const context = jupyterapp.shell.currentWidget.sessionContext; "
+            f"{script} }}"
+        )
 
     def set_theme(self, name):
         self.command("apputils:change-theme", theme=f"JupyterLab {name}")
@@ -134,6 +145,10 @@ class Lab:
     def saved_outputs(self, index):
         self.command("docmanager:save")
         return nbformat.read(self.folder / "work" / "demo.ipynb", 4).cells[index].outputs
+
+    def _note_error(self, message):
+        if message.type == "error":
+            self.errors.append(f"{message.text} at {message.location['url']}")
 
     def _start_server(self):
         work, settings = self.folder / "work", self.folder / "config" / "lab" / "user-settings"
@@ -200,5 +215,14 @@ def clipped(widget):
             const overflow = el instanceof HTMLElement && el.scrollWidth - el.clientWidth;
             const outside = box.left < edge.left || box.right > edge.right;
             return box.width && el.textContent && (overflow > 2 || outside);
-        }).map((el) => el.textContent);
+        }).map((el) => el.textContent).concat(
+            [...root.querySelectorAll(".nb-place select")].filter((menu) => {
+                const alone = menu.cloneNode();  // as wide as its one option needs
+                alone.append(menu.options[0].cloneNode(true));
+                alone.style.cssText = "position:absolute;width:auto";
+                menu.after(alone);
+                const needed = alone.offsetWidth;
+                alone.remove();
+                return needed > menu.offsetWidth;
+            }).map((menu) => menu.options[0].text));
     }""")

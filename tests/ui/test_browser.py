@@ -1,10 +1,13 @@
 """The widgets in real JupyterLab and Notebook 7, while a job trains.
 
 The tests share one notebook and one run. Each starts from the plain plan, and ends by checking
-that every loss so far is that of a run without edits.
+that every loss so far is that of a run without edits. The last few end the run, the cluster and
+the kernel, in that order.
 """
 
 import json
+import os
+import re
 
 import pytest
 from playwright.sync_api import expect
@@ -23,7 +26,15 @@ CELLS = [
     "editor = nbdist.PlacementEditor()\neditor",
     "view = nbdist.TrafficView()\nview",
     "import os, time\nwhile not os.path.exists('go'):\n    time.sleep(0.1)",
+    "%dist_wait",
+    "%%distributed\nimport os\ntraining.start()\n"
+    "while not training.any_trainer(os.path.exists('stop')):\n    training.train(1, 0.1 * rank)\n"
+    "training.job.log(loss=float('nan'))",
+    "import torch\nfrom tests.ui import training\nbatch = (torch.zeros(4096, 8),)\n"
+    "explorer = nbdist.PlacementEditor(training.Net(), batch, workers=4)\nexplorer",
 ]
+SHOTS = os.environ.get("WIDGET_SHOTS")
+"""A folder for screenshots of the states that scripts/screenshot.py does not reach."""
 
 
 @pytest.fixture(scope="module")
@@ -37,10 +48,19 @@ def lab(tmp_path_factory):
 @pytest.fixture
 def editor(lab):
     lab.run("editor.immediate = False; editor.load(nbdist.Plan()); editor.apply()")
-    widget = lab.page.locator(".nb-editor")
+    widget = lab.page.locator(".jp-CodeCell").nth(2).locator(".nb-editor")
     expect(widget.locator(".nb-summary")).to_contain_text("This plan")
     yield widget
     assert not [error for error in lab.errors if "blob:" in error]
+
+
+def shoot(widget, name):
+    if SHOTS:
+        widget.screenshot(path=f"{SHOTS}/{name}.png")
+
+
+def picture(lab, cell):
+    return lab.page.locator(".jp-CodeCell").nth(cell).locator(".nb-stand-in img")
 
 
 def in_force(lab):
@@ -162,15 +182,87 @@ def test_code_and_files(lab, editor):
     assert Plan.load(download.value.path()) == plan
 
 
-def test_a_foreground_cell_gets_a_pointer_to_background(lab, editor):
+def test_without_subshells_a_foreground_cell_gets_a_pointer_to_background(lab, editor):
+    lab.kernel("context.session.kernel.commsOverSubshells = 'disabled'")
     lab.run_cell(4, wait=False)
     try:
         placement(editor, "fc2.bias").select_option("ps0/cpu")
         expect(editor.locator(".nb-held")).to_contain_text("--background")
+        shoot(editor, "held")
     finally:
         (lab.folder / "work" / "go").touch()
     expect(placement(editor, "fc2.bias")).to_have_class("nb-pinned")
     expect(editor.locator(".nb-held")).to_have_count(0)
+
+
+def test_the_editor_says_that_it_is_tracing_and_then_shows_the_costs(lab, editor):
+    lab.run("tracing = editor._session.predictions._process._lock; tracing.acquire()")
+    try:
+        explorer = lab.run_cell(7).locator(".nb-editor")
+        explorer.get_by_role("button", name="Add axis").click()
+        placement(explorer, "fc1.weight").select_option("rows over tp")
+        expect(placement(explorer, "fc1.weight")).to_have_class("nb-pinned")
+        expect(explorer.locator(".nb-tracing")).to_contain_text("Tracing")
+        shoot(explorer, "tracing")
+    finally:
+        lab.run("tracing.release()")
+    expect(explorer.get_by_label("Parts of the peak")).to_contain_text("activation")
+    expect(explorer.locator('[data-total="activations"] .nb-traffic')).to_contain_text("iB")
+    row(explorer, "fc2").locator(".nb-twist").click()
+    expect(row(explorer, "fc2")).to_contain_text("follows fc1.weight")
+    explorer.get_by_label("Hardware").select_option("t4")
+    expect(explorer.get_by_label("Peak memory")).to_contain_text("fits in 15 GiB")
+    explorer.get_by_label("Memory limit per device").fill("1MiB")
+    lab.page.keyboard.press("Enter")
+    expect(explorer.get_by_label("Peak memory")).to_contain_text("does not fit in 1 MiB")
+    shoot(explorer, "over")
+    explorer.get_by_label("Memory limit per device").fill("")
+    lab.page.keyboard.press("Enter")
+    explorer.get_by_role("button", name="Suggest").click()
+    expect(explorer.locator(".nb-content > .nb-note")).to_contain_text("your pin on fc1.weight")
+
+    explorer.get_by_label("reduce_dtype").select_option("bfloat16")
+    precision = explorer.get_by_role("group", name="Precision")
+    expect(precision.locator(".nb-in-use")).to_have_text("changes results")
+    row(explorer, "blocks.[0-2]").locator(".nb-label").click()
+    explorer.get_by_label("Recompute its activations").check()
+    expect(row(explorer, "blocks.[0-2]")).to_contain_text("recomputed")
+    assert lab.value("(explorer.plan.reduce_dtype, explorer.plan.recompute)") == (
+        "bfloat16",
+        ("blocks.*",),
+    )
+
+    explorer.get_by_label("Preset").select_option("two_d")
+    expect(placement(explorer, "fc1.weight").locator("option").first).to_have_text("(tp+dp, None)")
+    lab.page.set_viewport_size({"width": 640, "height": 1300})
+    try:
+        until(lambda: not clipped(explorer), "nothing to be clipped")
+        shoot(explorer, "narrow")
+    finally:
+        lab.page.set_viewport_size({"width": 1400, "height": 1300})
+
+    lab.errors.clear()
+    lab.run("explorer.close()")
+    expect(picture(lab, 7)).to_be_visible()
+    shoot(lab.page.locator(".jp-CodeCell").nth(7), "closed")
+    assert not lab.errors
+
+
+def test_a_widget_that_has_stopped_hearing_or_fails_to_draw_says_so(lab, editor):
+    lab.run("editor._session._one_sync.acquire()")
+    try:
+        expect(editor.locator(".nb-status")).to_have_text("out of date")
+        expect(editor.locator(".nb-silent")).to_be_visible()
+        shoot(editor, "silent")
+    finally:
+        lab.run("editor._session._one_sync.release()")
+    expect(editor.locator(".nb-status")).to_contain_text("in force")
+
+    lab.run("whole = editor.tree; editor.tree = {'children': [None]}")
+    expect(editor.locator(".nb-error")).to_contain_text("failed to draw")
+    lab.run("editor.tree = whole")
+    expect(editor.locator(".nb-summary")).to_be_visible()
+    lab.errors.clear()
 
 
 def test_the_traffic_view_is_live_and_filters(lab, editor):
@@ -179,7 +271,7 @@ def test_the_traffic_view_is_live_and_filters(lab, editor):
     expect(view.locator(".nb-scope")).not_to_have_text(view.locator(".nb-scope").inner_text())
     expect(view.get_by_role("region", name="loss").locator(".nb-mark").first).to_be_attached()
     view.get_by_label("Kind").select_option("parameter")
-    expect(view.locator(".nb-legend")).to_have_text("parameter")
+    expect(view.locator(".nb-legend").first).to_have_text("parameter")
     view.get_by_label("Kind").select_option("")
     for width in 900, 1400:
         lab.page.set_viewport_size({"width": width, "height": 1300})
@@ -191,6 +283,7 @@ def test_a_reload_keeps_the_draft_and_the_saved_notebook_has_pictures(lab, edito
     expect(placement(editor, "fc2.weight")).to_have_class("nb-pinned")
     for cell in 2, 3:
         assert any("image/png" in output["data"] for output in lab.saved_outputs(cell))
+        expect(picture(lab, cell)).to_be_hidden()
     lab.page.reload()
     lab.wait_for_kernel()
     expect(placement(editor, "fc2.weight")).to_have_class("nb-pinned")
@@ -198,6 +291,13 @@ def test_a_reload_keeps_the_draft_and_the_saved_notebook_has_pictures(lab, edito
     apply(editor)
     assert in_force(lab) == Plan(place={"fc2.weight": ("dp", None)})
     assert_losses_are_unedited(lab)
+
+    def picture_is_current():
+        code = "from nbdist.ui.saved_picture import png"
+        return lab.saved_outputs(2)[1]["data"]["image/png"] == lab.run(code, "png(editor.figure())")
+
+    until(lambda: lab.value("not editor._picture.is_due(*editor._pictured())"), "the drawing")
+    until(picture_is_current, "the reloaded page to take the new picture")
 
 
 def test_notebook_7(lab, editor):
@@ -208,6 +308,51 @@ def test_notebook_7(lab, editor):
     assert held(lab)["ps0"] == 16 * 8
 
 
+def test_clicks_work_during_dist_wait_and_a_foreground_cell_whose_run_is_shown_alone(lab, editor):
+    lab.saved_outputs(2)
+    lab.open("doc/tree")
+    view = lab.page.locator(".nb-traffic-view")
+    edits = view.locator(".nb-edits")
+
+    def edit_while_busy(cell, name):
+        placement(editor, name).select_option("ps0/cpu")
+        expect(placement(editor, name)).to_have_class("nb-pinned")
+        apply(editor)
+        expect(edits).to_contain_text(f"{name} → ps0/cpu.")
+        expect(cell.locator(".jp-InputPrompt")).to_have_text("[*]:")
+
+    on_subshell = "return [...context.session.kernel._comms.values()].filter((c) => c.subshellId)"
+    until(lambda: lab.kernel(f"{on_subshell}.length") == 2, "the widgets to reach a subshell")
+    cell = lab.run_cell(5, wait=False)
+    edit_while_busy(cell, "fc1.bias")
+    lab.command("notebook:interrupt-kernel")
+    expect(cell.locator(".jp-InputPrompt")).not_to_have_text("[*]:")
+    until(lambda: not lab.value("len(c.running)"), "the interrupt")
+
+    cell = lab.run_cell(6, wait=False)
+    try:
+        expect(edits).to_have_count(0)
+        expect(placement(editor, "fc1.bias")).to_have_class("nb-inferred")
+        edit_while_busy(cell, "fc2.bias")
+        expect(view.locator(".nb-times b")).to_have_text(["trainer0", "trainer1"])
+    finally:
+        (lab.folder / "work" / "stop").touch()
+    loss = view.get_by_role("region", name="loss")
+    expect(loss).to_contain_text("now NaN")
+    expect(loss.locator(".nb-not-finite text")).to_have_text("NaN")
+    expect(loss.locator(".nb-mark")).to_have_count(1)
+    shoot(view, "nan")
+
+
+def test_an_unseen_failure_shows_in_both_widgets_until_it_is_raised(lab, editor):
+    lab.run("c.run('raise ValueError(\"<b>lost</b>\")', background=True)")
+    failures = lab.page.locator(".nb-failure")
+    expect(failures).to_contain_text(["ValueError: <b>lost</b>"] * 2)
+    shoot(lab.page.locator(".nb-traffic-view"), "failure")
+    lab.run("import contextlib\nwith contextlib.suppress(nbdist.WorkerError): c.wait()")
+    expect(failures).to_have_count(0)
+
+
 def test_a_dead_worker_and_a_stopped_cluster_are_reported(lab, editor):
     lab.run("import os; os.kill(c.pids['ps0'], 9)")
     for widget in editor, lab.page.locator(".nb-traffic-view"):
@@ -216,3 +361,29 @@ def test_a_dead_worker_and_a_stopped_cluster_are_reported(lab, editor):
     expect(editor.locator(".nb-error")).to_contain_text("No cluster is running")
     remote = [url for url in lab.requests if not url.removeprefix("blob:").startswith(lab.url)]
     assert not remote, json.dumps(remote)
+
+
+def test_after_a_restart_they_are_disconnected_and_a_reopened_notebook_shows_pictures(lab):
+    def assert_only_pictures_show():
+        for index in 2, 3:
+            cell = lab.page.locator(".jp-CodeCell").nth(index)
+            expect(picture(lab, index)).to_be_visible()
+            expect(cell.get_by_text(re.compile("Loading widget|model not found"))).to_be_hidden()
+            expect(cell.get_by_text("the widget is not running here")).to_be_visible()
+
+    lab.kernel("await context.restartKernel()")
+    expect(lab.page.locator(".nb-widget .nb-status")).to_have_text(["disconnected"] * 2)
+    expect(lab.page.locator(".nb-widget .nb-error")).to_contain_text(["kernel has restarted"] * 2)
+    shoot(lab.page.locator(".nb-editor"), "disconnected")
+    lab.saved_outputs(2)
+    lab.open("doc/tree")
+    expect(lab.page.get_by_text("model not found").first).to_be_attached()
+    assert_only_pictures_show()
+    for index in 2, 3:
+        shoot(lab.page.locator(".jp-CodeCell").nth(index), f"reopened{index}")
+
+    lab.kernel("await context.shutdown(); jupyterapp.shell.currentWidget.dispose()")
+    lab.command("docmanager:open", path="demo.ipynb", kernelPreference={"shouldStart": False})
+    expect(lab.page.get_by_text(re.compile("Loading widget|model not")).first).to_be_attached()
+    assert lab.kernel("return context.session") is None
+    assert_only_pictures_show()

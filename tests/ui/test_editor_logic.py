@@ -105,3 +105,27 @@ def test_edits_carry_over_to_a_plan_that_changed_meanwhile():
 def test_typed_placements(text, pin):
     assert pins.parse(text) == pin
     assert pin is None or pins.parse(pins.show(pin)) == pin
+
+
+def test_recomputing_writes_a_glob_and_spells_it_out_to_free_one_block():
+    blocks = ("", "layers", *(f"layers.{i}{part}" for i in range(3) for part in ("", ".fc")))
+    params = tuple(ParamInfo(f"layers.{i}.fc.w", (), (2,)) for i in range(3))
+    keys = pins.recompute_keys(Model(params, blocks).rows["layers.[0-2]"], blocks)
+    one = PlanDraft.of(Plan(recompute="layers.1"))
+    every = one.recomputing(keys, True, blocks)
+    assert every.plan.recompute == ("layers.*",)
+    assert every.recomputing(["layers.1"], False, blocks).plan.recompute == ("layers.0", "layers.2")
+    assert every.recomputing(keys, False, blocks).plan == Plan()
+    elsewhere = Plan(recompute=["layers.1", "head"])
+    assert every.rebased(one.plan, elsewhere).plan.recompute == ("head", "layers.*")
+
+
+def test_a_draft_tells_proposed_entries_from_the_users():
+    def users(draft):
+        return dict(draft.without_proposed().place)
+
+    preset = PlanDraft.of(Plan(place={"layers.*.w": ("dp", None), "scale": "ps0"}))
+    draft = PlanDraft.of(Plan()).pinned({"scale": "ps0"}, MODEL.names).proposing(preset)
+    for edited in draft, draft.unpinned(["layers.1.w"], MODEL.names), draft.renamed("dp", "x", 4):
+        assert users(edited) == {"scale": "ps0"} != edited.place
+    assert len(users(draft.pinned({"layers.*.w": ("dp", None)}, MODEL.names))) == 2

@@ -53,6 +53,12 @@ def train(steps, pause=0.0):
         time.sleep(pause)
 
 
+def any_trainer(flag):
+    """Whether ``flag`` is true on any trainer, so that all leave a loop together."""
+    torch.distributed.all_reduce(votes := torch.tensor(float(flag)))
+    return bool(votes)
+
+
 def unedited_losses(steps):
     """What plain PyTorch gets from both trainers' batches, in one process."""
     model, optimizer = build()

@@ -1,26 +1,34 @@
 """A plan that is being edited, and so may not be valid."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 from typing import Any
 
-from nbdist.plan import Device, ParamInfo, Plan, PlanError
+from nbdist.plan import Device, ParamInfo, Plan, PlanError, Workers, resolve
 from nbdist.plan.resolution import matching, misfit
 from nbdist.plan.syntax import dim_axes, names_devices, split_edge
 
 Names = Mapping[str, ParamInfo]
 """Each name that a parameter answers to."""
 
+OPTIONS = tuple(name for name in Plan().to_dict() if name not in ("mesh", "data", "place", "run"))
+
 _AXIS_NAMES = ("tp", "dp", "fsdp")
 
 
 @dataclass(frozen=True)
 class PlanDraft:
-    """`Plan`'s arguments, unchecked. Each edit returns a new draft."""
+    """`Plan`'s arguments, unchecked. Each edit returns a new draft.
+
+    It remembers the entries that a preset or Suggest has ``proposed``, and those that are the
+    user's ``own``. Entries that came from code or a file are in neither.
+    """
 
     arguments: dict[str, Any]
+    proposed: frozenset[str] = frozenset()
+    own: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, plan: Plan) -> "PlanDraft":
@@ -44,7 +52,29 @@ class PlanDraft:
     def set(self, **changes: Any) -> "PlanDraft":
         if changes.get("ps_mode", "async") != "async":
             changes.setdefault("ps_staleness", None)
-        return PlanDraft(self.arguments | changes)
+        return self.but(self.arguments | changes)
+
+    def but(self, arguments: dict[str, Any]) -> "PlanDraft":
+        """Another draft, which remembers who wrote which entries."""
+        return replace(self, arguments=arguments)
+
+    def proposing(self, new: "PlanDraft", kept: Plan | None = None) -> "PlanDraft":
+        """``new``, whose entries are the editor's, other than the user's and those ``kept``."""
+        users = self.own & self._marks() | (PlanDraft.of(kept)._marks() if kept else set())
+        written = new._marks() - users - _marks(dict.fromkeys(self.arguments["recompute"]))
+        return PlanDraft(new.arguments, self.proposed | written, self.own - written)
+
+    def crediting(self, new: Plan, old: "PlanDraft") -> "PlanDraft":
+        """What code or a file adds to ``old`` is the user's, even if it was once proposed too."""
+        return replace(self, proposed=self.proposed - (PlanDraft.of(new)._marks() - old._marks()))
+
+    def without_proposed(self) -> "PlanDraft":
+        place = {k: pin for k, pin in self.place.items() if _mark(k, pin) not in self.proposed}
+        recompute = [k for k in self.arguments["recompute"] if _mark(k) not in self.proposed]
+        return self.set(place=place, recompute=tuple(recompute))
+
+    def is_own(self, key: str) -> bool:
+        return _mark(key, self.place.get(key)) in self.own
 
     def entry(self, field: str, key: str, value: Any) -> "PlanDraft":
         """Put an entry last in ``place`` or ``run``, or remove it if ``value`` is None."""
@@ -60,18 +90,34 @@ class PlanDraft:
             for key, pin in self.place.items()
             if key not in entries and not ((own := covered(key, pin, names)) and own <= taken)
         }
-        return self.set(place=kept | entries)
+        return self.set(place=kept | entries)._owning(entries)
+
+    def recomputing(self, keys: Sequence[str], on: bool, modules: Sequence[str]) -> "PlanDraft":
+        """Add or remove modules in ``recompute``. A glob that also names others is spelled out."""
+
+        named = set(recomputed(keys, modules))
+        kept: list[str] = []
+        for key in self.arguments["recompute"]:
+            if key not in keys:
+                own = recomputed([key], modules)
+                changes = named.issuperset(own or [key]) if on else not named.isdisjoint(own)
+                kept += [name for name in own if name not in named] if changes else [key]
+        added = keys if on else ()
+        return self.set(recompute=(*kept, *added))._owning(dict.fromkeys(added))
 
     def unpinned(self, freed: Collection[str], names: Names) -> "PlanDraft":
         """Leave parameters to be inferred. A glob that also pins others is spelled out for them."""
         winners, freed = self.winners(names), set(freed)
         place: dict[str, Any] = {}
+        proposed = set(self.proposed)
         for key, pin in self.place.items():
             if covered(key, pin, names) & freed:
-                place |= {n: pin for n, won in winners.items() if won == key and n not in freed}
+                rest = {n: pin for n, won in winners.items() if won == key and n not in freed}
+                place |= rest
+                proposed |= _marks(rest) if _mark(key, pin) in self.proposed else set()
             else:
                 place[key] = pin
-        return self.set(place=place)
+        return replace(self.set(place=place), proposed=frozenset(proposed))
 
     def winners(self, names: Names) -> dict[str, str]:
         """The entry that decides each pinned parameter."""
@@ -83,11 +129,16 @@ class PlanDraft:
         for field, mine in self.arguments.items():
             if field in ("place", "run"):
                 edited = {k: v for k, v in mine.items() if before[field].get(k) != v}
+                edited = {k: v for k, v in edited.items() if merged[field].get(k) != v}
                 gone = edited.keys() | (before[field].keys() - mine.keys())
                 merged[field] = {k: v for k, v in merged[field].items() if k not in gone} | edited
+            elif field == "recompute":
+                kept = [key for key in merged[field] if key in mine or key not in before[field]]
+                added = [key for key in mine if key not in before[field]]
+                merged[field] = tuple(dict.fromkeys(kept + added))
             elif mine != before[field]:
                 merged[field] = mine
-        return PlanDraft(merged)
+        return self.but(merged)
 
     def mesh(self, trainers: int) -> dict[str, Any]:
         return dict(self.arguments["mesh"] or {"dp": trainers})
@@ -134,7 +185,16 @@ class PlanDraft:
         sizes = {name: size for old, size in mesh.items() for name in rename([old])}
         place = {k: pin for k, old in self.place.items() if (pin := respell(old)) is not None}
         sizes = _refitted(sizes, list(sizes), trainers) if new is None else sizes
-        return self.with_mesh(sizes, rename(self.data(trainers))).set(place=place)
+        draft = self.with_mesh(sizes, rename(self.data(trainers))).set(place=place)
+        proposed = {k: pin for k, pin in place.items() if _mark(k, self.place[k]) in self.proposed}
+        return replace(draft, proposed=self.proposed | _marks(proposed))
+
+    def _marks(self) -> frozenset[str]:
+        return _marks(self.place) | _marks(dict.fromkeys(self.arguments["recompute"]))
+
+    def _owning(self, entries: Mapping[str, Any]) -> "PlanDraft":
+        marks = _marks(entries)
+        return replace(self, proposed=self.proposed - marks, own=self.own | marks)
 
 
 def covered(key: str, pin: Any, names: Names) -> set[str]:
@@ -144,6 +204,21 @@ def covered(key: str, pin: Any, names: Names) -> set[str]:
     if split_edge(key)[1] or not isinstance(pin, str | tuple):
         return set()
     return {names[name].name for name in matching(key, names) if not misfit(names[name], pin)}
+
+
+def recomputed(keys: Sequence[str], modules: Sequence[str]) -> tuple[str, ...]:
+    """The outermost modules that entries of ``recompute`` name. One that names none is left out."""
+    known = [key for key in keys if any(matching(key, modules))]
+    return resolve(Plan(recompute=known), (), modules, Workers.of(1)).recompute
+
+
+def _mark(key: str, pin: Any = None) -> str:
+    """Stands for an entry of ``place``, whose pin may be anything, or of ``recompute``."""
+    return repr((key, pin))
+
+
+def _marks(entries: Mapping[str, Any]) -> frozenset[str]:
+    return frozenset(_mark(*entry) for entry in entries.items())
 
 
 def _frozen(pin: Any) -> Any:

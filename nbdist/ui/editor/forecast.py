@@ -1,26 +1,53 @@
-"""What a plan would do to a model: its completion, and its predicted traffic and memory."""
+"""What a plan would do to a model, as plain data: its completion, traffic, memory and time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
 
 from nbdist.plan import Layout, Mesh, ParamInfo, Placement, Plan, PlanError, Workers, resolve
 
+PARTS = ("parameter", "gradient", "optimizer", "activation", "other")
+"""Of a device's peak. "other" is gathered weights, buffers and gradients on their way."""
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Forecast:
-    """``explanation`` is the planner's. Without one, only the placements are known."""
+    """Unless it is ``predicted``, only the placements are known."""
 
     mesh: Mesh
     placements: dict[str, Placement]
-    why: Callable[[str], str]
-    explanation: Any = None
-    traffic: dict[str, int] = field(default_factory=dict)
-    """Bytes a step, by tensor."""
-    activations: int = 0
-    """How much of the traffic is activations."""
-    memory: dict[str, dict[str, int]] = field(default_factory=dict)
+    why: dict[str, str]
     notes: tuple[str, ...] = ()
+    predicted: bool = False
+    traffic: dict[str, int] = field(default_factory=dict)
+    """Bytes a step, by parameter."""
+    activations: int = 0
+    other_traffic: int = 0
+    """Bytes a step that belong to no parameter, like ``activations``."""
+    memory: dict[str, dict[str, int]] = field(default_factory=dict)
+    """The `PARTS` of each device's peak."""
+    seconds: dict[str, float] = field(default_factory=dict)
+    """The parts of a step's time."""
+    hardware: str = ""
+    hardware_memory: int | None = None
+
+    @property
+    def total_traffic(self) -> int:
+        return sum(self.traffic.values()) + self.activations + self.other_traffic
+
+    @cached_property
+    def peaks(self) -> dict[str, int]:
+        return {device: sum(parts.values()) for device, parts in self.memory.items()}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The plan in force and a draft. Either is a `PlanError` if the planner refuses it."""
+
+    before: Forecast | PlanError
+    after: Forecast | PlanError
+    move: int | None = None
+    """The bytes that going from one to the other moves."""
 
 
 def outline(
@@ -33,27 +60,5 @@ def outline(
         for param in params
     }
     traced = resolved.mesh.count(resolved.mesh.model) > 1
-    why = "may be split to suit its neighbours, once applied" if traced else "nothing pins it"
-    return Forecast(resolved.mesh, placements, lambda name: why)
-
-
-def predict(study: Any, plan: Plan, workers: Workers) -> Forecast:
-    """Complete a plan, or raise `PlanError`. Any other failure only costs the prediction."""
-    plain = outline(plan, study.params, study.modules, workers)
-    try:
-        found = study.explain(plan, workers)
-        return Forecast(
-            plain.mesh,
-            found.layouts,
-            found.why,
-            explanation=found,
-            traffic=found.traffic.by("tensor"),
-            activations=found.traffic.total(kind="activation"),
-            memory=found.memory,
-            notes=(*map(str, found.fallbacks), *found.reshards, *found.notes),
-        )
-    except PlanError:
-        raise
-    except Exception as error:
-        note = f"There is no prediction. {type(error).__name__}: {error}"
-        return Forecast(plain.mesh, plain.placements, plain.why, notes=(note,))
+    why = "may be split to suit its neighbours, once traced" if traced else "nothing pins it"
+    return Forecast(resolved.mesh, placements, dict.fromkeys(placements, why))

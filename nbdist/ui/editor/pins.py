@@ -1,12 +1,12 @@
 """Turns what was chosen or typed for a row into entries of a plan."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nbdist.plan import ParamInfo
 from nbdist.plan.resolution import matching, misfit
-from nbdist.ui.editor.draft import Names, covered
+from nbdist.ui.editor.draft import Names, covered, recomputed
 from nbdist.ui.editor.tree import Row
 
 _TOKEN = re.compile(r"[(\[][^()\[\]]*[)\]]|[^,()\[\]]+")
@@ -60,6 +60,12 @@ def entries(row: Row, choice: Any, names: Names) -> dict[str, Any]:
 def module_keys(row: Row, modules: Mapping[str, Any]) -> list[str]:
     """The fewest names or globs for the modules of ``row``."""
     return [row.glob] if set(matching(row.glob, modules)) == set(row.paths) else list(row.paths)
+
+
+def recompute_keys(row: Row, modules: Sequence[str]) -> list[str]:
+    """The same for ``recompute``, where a glob may also match what lies inside them."""
+    exact = set(recomputed([row.glob], modules)) == set(row.paths)
+    return [row.glob] if exact else list(row.paths)
 
 
 def _pin(param: ParamInfo, choice: Any) -> Any:

@@ -5,21 +5,21 @@ from collections.abc import Iterable
 from math import prod
 from typing import Any
 
-from nbdist.plan import Layout, ParamInfo, Placement, Served, Workers
+from nbdist.plan import Device, Layout, ParamInfo, Placement, Plan, Served, Workers
+from nbdist.plan.errors import listing
 from nbdist.plan.resolution import matching
-from nbdist.plan.syntax import EDGES, split_edge
+from nbdist.plan.syntax import DTYPES, EDGES, split_edge
 from nbdist.plan.tiles import COLOURS, Tile, tiles
 from nbdist.traffic import format_bytes
 from nbdist.ui.editor import pins
-from nbdist.ui.editor.draft import covered
+from nbdist.ui.editor.costs import Costs
+from nbdist.ui.editor.draft import OPTIONS, covered, recomputed
 from nbdist.ui.editor.forecast import Forecast
 from nbdist.ui.editor.session import Session
+from nbdist.ui.editor.subjects import HARDWARE
 from nbdist.ui.editor.tree import Row
 
-MOST_DEVICES = 8
-"""Of trainers, and of servers, the device map shows this many: the first, and the fullest."""
 MOST_TILES = 256
-HELD = ("parameter", "gradient", "optimizer")
 _ORIGIN = re.compile(r"from the pin on (.+?), ")
 
 
@@ -70,6 +70,13 @@ class View:
             covered(blamed, self.draft.place.get(blamed), self.model.names) if blamed else ()
         )
         self.texts = {param.name: self._text(param.name) for param in self.model.params}
+        self.origins = {
+            name: found[1]
+            for name, why in self.after.why.items()
+            if name not in self.winners and (found := _ORIGIN.search(why))
+        }
+        self.recomputed = set(recomputed(self.draft.arguments["recompute"], self.model.modules))
+        self.costs = Costs(session, self.before, self.after, self._workers())
         moved = self.before.mesh != self.after.mesh
         self.changed = {
             name
@@ -80,14 +87,17 @@ class View:
 
     def state(self, selected: str | None) -> dict[str, Any]:
         session, arguments, error = self.session, self.draft.arguments, self.session.error
-        workers, data = self._workers(), self.draft.data(self.trainers)
+        data, defaults = self.draft.data(self.trainers), Plan().to_dict()
+        options = {name: arguments[name] for name in OPTIONS if name != "recompute"}
         row = self.model.rows.get(selected) if selected is not None else None
         return {
             "name": session.job().name,
+            "uid": session.job().uid,
             "live": session.subject.is_live,
             "dirty": session.dirty,
             "undoes": session.undoes,
             "reviewed": session.reviewed,
+            "tracing": session.tracing and not session.reviewed,
             "error": error and {"text": str(error), "field": error.field, "key": error.key},
             "notes": self._notes(),
             "mesh": [
@@ -95,15 +105,27 @@ class View:
                 for axis, size in self.draft.mesh(self.trainers).items()
             ],
             "servers": session.servers,
-            "options": {k: v for k, v in arguments.items() if k.startswith(("ps_", "geo_"))},
+            "options": options,
+            "stated": [f"{k}={v}" for k, v in options.items() if v != defaults[k]]
+            + [f"recompute {key}" for key in arguments["recompute"]],
+            "dtypes": list(DTYPES),
+            "hardware": [] if session.subject.is_live else list(HARDWARE),
+            "limit": format_bytes(session.limit) if session.limit else "",
+            "gpuMemory": format_bytes(self.costs.gpu_memory) if self.costs.gpu_memory else "",
             "rows": {id: self._row(row) for id, row in self.model.rows.items()},
+            "totals": self._totals(),
             "entries": [
                 {"field": field, "key": key, "text": pins.show(value)}
                 for field in ("place", "run")
                 for key, value in arguments[field].items()
+            ]
+            + [
+                {"field": "recompute", "key": key, "text": "recomputed"}
+                for key in arguments["recompute"]
             ],
-            "summary": self._summary(),
-            **self._devices(workers, row),
+            "summary": self.costs.summary(),
+            "fullest": self.costs.fullest(),
+            **self._devices(row),
             "selection": row and self._selection(row),
             "code": None if error else self.draft.plan.to_code(),
             "json": None if error else self.draft.plan.to_json(),
@@ -115,10 +137,8 @@ class View:
         return Workers.of(self.after.mesh.size, self.session.servers)
 
     def _notes(self) -> list[str]:
-        missing = self.session.subject.missing
-        if self.session.reviewed and missing and not self.after.explanation:
-            return [f"There are no predictions. {missing}"]
-        return list(self.after.notes)
+        unpredicted = self.session.reviewed and self.session.unpredicted
+        return list(dict.fromkeys(filter(None, [unpredicted, *self.after.notes])))
 
     def _text(self, name: str) -> str:
         placement = self.after.placements[name]
@@ -134,83 +154,93 @@ class View:
             "text": texts.pop() if len(texts) == 1 else "mixed",
             "origin": "pinned" if pinned == len(names) else "partly" if pinned else "inferred",
         }
-        if self.after.explanation:
+        if self.after.predicted:
             cell["traffic"] = format_bytes(sum(self.after.traffic.get(name, 0) for name in names))
         if self.changed and not self.changed.isdisjoint(names):
             cell["changed"] = True
         if self.faulty and any(name in self.faulty for name in names):
             cell["faulty"] = True
-        if not row.is_module and not pinned:
-            cell["why"] = self.after.why(names[0])
-            if origin := _ORIGIN.search(cell["why"]):
-                cell["follows"] = _relative(origin[1], names[0])
+        if row.is_module and not self.recomputed.isdisjoint(row.paths):
+            cell["recomputed"] = "all" if self.recomputed.issuperset(row.paths) else "some"
+        if pinned < len(names):
+            cell["why"] = self._why(row)
+        if follows := self._follows(row):
+            cell["follows"] = follows
         return cell
 
-    def _summary(self) -> list[dict[str, Any]]:
-        old, new = self.before.explanation, self.after.explanation
-        if not (old and new) or self.session.error:
+    def _why(self, row: Row) -> str:
+        """Why the parameters that are not pinned are where they are."""
+        free = [param.name for param in row.params if param.name not in self.winners]
+        if not row.is_module:
+            return self.after.why[free[0]]
+        if origins := dict.fromkeys(self.origins[name] for name in free if name in self.origins):
+            count = sum(name in self.origins for name in free)
+            return (
+                f"{count:,} of its tensors {'follow' if count > 1 else 'follows'} "
+                f"the pin{'s' * (len(origins) > 1)} on {listing(origins)}."
+            )
+        reasons = (self.after.why[name].removeprefix(f"{name} is ") for name in free)
+        return "; ".join(reason.rstrip(".") for reason in dict.fromkeys(reasons)) + "."
+
+    def _follows(self, row: Row) -> str:
+        """The pins outside a row that its first copy was inferred from, in few words."""
+        if not self.origins or not row.params:
+            return ""
+        prefix = f"{row.paths[0]}." if row.id else ""
+        if not row.is_module:
+            name = row.params[0].name
+            return _relative(self.origins[name], name) if name in self.origins else ""
+        inside = (param.name for param in row.params if param.name.startswith(prefix))
+        origins = dict.fromkeys(self.origins.get(name, prefix) for name in inside)
+        outside = [_relative(name, prefix) for name in origins if not name.startswith(prefix)]
+        return outside[0] + " and more" * (len(outside) > 1) if outside else ""
+
+    def _totals(self) -> list[dict[str, str]]:
+        """The rows below the tree, with which its last column adds up to a step's traffic."""
+        after = self.after
+        if not after.predicted:
             return []
-
-        def fullest(forecast: Forecast) -> int:
-            return max(
-                (sum(map(held.get, HELD, [0] * 3)) for held in forecast.memory.values()), default=0
-            )
-
-        both = self.before, self.after
-        figures = [
-            _figure("Traffic per step", *(sum(each.traffic.values()) for each in both)),
-            _figure("Fullest device", *map(fullest, both)),
+        kept = max(parts["activation"] for parts in after.memory.values())
+        rows = [("activations", format_bytes(kept), after.activations)]
+        rows += [("buffers and the rest", "", after.other_traffic)] * bool(after.other_traffic)
+        rows += [("total", "", after.total_traffic)]
+        return [
+            {"label": label, "size": size, "traffic": format_bytes(traffic)}
+            for label, size, traffic in rows
         ]
-        if any(activations := [each.activations for each in both]):
-            figures.insert(1, _figure("Of it, activations", *activations))
-        if old is not new and self._workers() == self.session.job().workers:
-            from nbdist.planner import move_bytes
 
-            figures.append(
-                {"label": "The move itself", "value": format_bytes(move_bytes(old, new))}
-            )
-        return figures
+    def _devices(self, row: Row | None) -> dict[str, Any]:
+        mesh, (devices, hidden) = self.after.mesh, self.costs.devices()
+        held = self._held(row.params[0], devices) if row and not row.is_module else {}
+        cards = []
+        for device in devices:
+            at = [] if device.is_server or len(mesh.axes) == 1 else list(mesh.sizes)
+            where = [f"{axis}={mesh.index(device.index, [axis])}" for axis in at]
+            cards.append({
+                "name": device.worker,
+                "device": str(device),
+                "server": device.is_server,
+                "where": " ".join([device.device, *where]),
+                "holds": held.get(device),
+                **self.costs.memory(str(device)),
+            })  # fmt: skip
+        return {"devices": cards, "hidden": hidden}
 
-    def _devices(self, workers: Workers, row: Row | None) -> dict[str, Any]:
-        mesh, memory = self.after.mesh, self.after.memory
-        totals = [
-            {name: sum(held.get(kind, 0) for kind in HELD) for name, held in each.memory.items()}
-            for each in (self.before, self.after)
-        ]
-        scale = max([1, *totals[0].values(), *totals[1].values()])
-        pieces = self._tiles(row.params[0]) if row and not row.is_module else []
-        held = {
-            holder: {"text": tile.slices, "colour": COLOURS[index % len(COLOURS)]}
-            for index, tile in enumerate(pieces)
+    def _held(self, param: ParamInfo, devices: list[Device]) -> dict[Device, dict[str, str]]:
+        """What each of ``devices`` holds of a parameter."""
+        placement = self.after.placements[param.name]
+        pieces = {
+            holder: {
+                "text": "a share of the keys" if param.kind == "table" else tile.slices,
+                "colour": COLOURS[index % len(COLOURS)],
+            }
+            for index, tile in enumerate(self._tiles(param))
             for holder in tile.holders
         }
-        if row and not row.is_module and row.params[0].kind == "table":
-            held = {name: piece | {"text": "a share of the keys"} for name, piece in held.items()}
-        cards, hidden = [], []
-        for devices in workers.trainer_devices, workers.server_devices:
-            shown = list(devices[:MOST_DEVICES])
-            if len(devices) > MOST_DEVICES:
-                rest = devices[MOST_DEVICES - 1 :]
-                shown[-1] = max(rest, key=lambda device: totals[1].get(device.worker, 0))
-                kind = "servers" if rest[0].is_server else "trainers"
-                hidden.append(f"{len(devices) - MOST_DEVICES:,} more {kind}")
-            for device in shown:
-                name = device.worker
-                at = [] if device.is_server or len(mesh.axes) == 1 else list(mesh.sizes)
-                own = {kind: memory.get(name, {}).get(kind, 0) for kind in HELD}
-                where = [f"{axis}={mesh.index(device.index, [axis])}" for axis in at]
-                compared = self.session.dirty and totals[0]
-                cards.append({
-                    "name": name,
-                    "device": str(device),
-                    "server": device.is_server,
-                    "where": " ".join([device.device, *where]),
-                    "total": format_bytes(totals[1].get(name, 0)) if memory else "",
-                    "bars": [[kind, n / scale, format_bytes(n)] for kind, n in own.items()],
-                    "was": totals[0].get(name, 0) / scale if compared else None,
-                    "holds": held.get(name),
-                })  # fmt: skip
-        return {"devices": cards, "hidden": " and ".join(hidden)}
+        holders = set(self.costs.workers.trainer_devices)
+        if isinstance(placement, Served):
+            holders = {block.device for block in placement.blocks}
+        return {one: pieces[one.worker] for one in holders & {*devices} if one.worker in pieces}
 
     def _tiles(self, param: ParamInfo) -> list[Tile]:
         return tiles(param.shape, self.after.placements[param.name], self.after.mesh)
@@ -222,6 +252,8 @@ class View:
             return data | {
                 "about": f"{count:,} tensor{'s' * (count != 1)}, "
                 f"{sum(param.numel for param in row.params):,} elements",
+                "why": self._reasons(row),
+                "recompute": self.recomputed.issuperset(row.paths) if row.id else None,
                 "run": self._entry_for(row, self.draft.arguments["run"].items()),
                 "edges": {edge: self._entry_for(row, self._edges(edge)) for edge in EDGES},
             }
@@ -234,7 +266,7 @@ class View:
         ]
         about += [f"in each of {len(row.paths)} blocks"] * (len(row.paths) > 1)
         about += [f"tied to {name}" for name in param.aliases if name not in row.paths][:3]
-        why = self.after.why(param.name)
+        why = self.after.why[param.name]
         why = why if why.startswith(param.name) else f"Inferred: {why}"
         pieces = self._tiles(param) if param.kind != "table" else []
         return data | {
@@ -257,6 +289,11 @@ class View:
             ],
             "pieces": len(pieces),
         }
+
+    def _reasons(self, row: Row) -> str:
+        keys = [self.winners.get(param.name) for param in row.params]
+        pinned = f"Pinned by {listing(dict.fromkeys(filter(None, keys)))}. " * any(keys)
+        return (pinned + (f"Inferred: {self._why(row)}" if None in keys else "")).strip()
 
     def _edges(self, edge: str) -> list[tuple[str, Any]]:
         entries = ((*split_edge(key), pin) for key, pin in self.draft.place.items())
@@ -287,12 +324,3 @@ def _axes(entry: Any) -> list[str]:
 
 def _shape(shape: Iterable[int]) -> str:
     return "×".join(map(str, shape)) or "scalar"
-
-
-def _figure(label: str, old: int, new: int) -> dict[str, Any]:
-    figure: dict[str, Any] = {"label": label, "value": format_bytes(new)}
-    if new != old:
-        share = (new - old) / old if old else None
-        change = "" if share is None else f"{share:+.1%}" if abs(share) < 0.1 else f"{share:+.0%}"
-        figure |= {"was": format_bytes(old), "change": change, "better": new < old}
-    return figure

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import traitlets
@@ -12,10 +12,10 @@ from matplotlib.figure import Figure
 from nbdist.cluster import Cluster
 from nbdist.plan import Plan, PlanError
 from nbdist.plan.resolution import matching
-from nbdist.plan.syntax import split_edge
+from nbdist.plan.syntax import blame, read_names, split_edge
 from nbdist.traffic import COLOURS
-from nbdist.ui.editor import picture, pins, presets, view
-from nbdist.ui.editor.draft import PlanDraft
+from nbdist.ui.editor import picture, pins, proposals, view
+from nbdist.ui.editor.draft import OPTIONS, PlanDraft
 from nbdist.ui.editor.session import Session
 from nbdist.ui.editor.subjects import BareModel, EditorSubject, LiveJob
 from nbdist.ui.live import UNREACHABLE, LiveWidget, asset, module
@@ -26,9 +26,9 @@ _PATIENCE = 60.0
 class PlacementEditor(LiveWidget):
     """See and change where a model's tensors live, while it trains.
 
-    Edits make a draft, which shows what would be inferred, and the predicted traffic and memory.
-    `apply` puts it in force. Each control has a method here that does the same. A mistake is shown
-    beside its control, and raised by `apply`.
+    Edits make a draft, which shows what would be inferred, and the predicted traffic, memory and
+    step time. `apply` puts it in force. Each control has a method here that does the same. A
+    mistake is shown beside its control, and raised by `apply`.
 
     Args:
         job: The name that was given to `nbdist.distribute`. Or a model: then no cluster is needed,
@@ -37,6 +37,8 @@ class PlacementEditor(LiveWidget):
         example: For a model, one trainer's batch: a tuple of args or a dict of kwargs.
         optimizer: For a model, the optimizer whose state counts in the memory.
         immediate: Whether each valid edit is applied at once.
+        hardware: For the step time, and a model's memory limit. See `set_hardware`.
+        memory: The limit for each device. See `set_memory`.
     """
 
     _esm = module("editor.js")
@@ -45,13 +47,16 @@ class PlacementEditor(LiveWidget):
     tree = traitlets.Dict().tag(sync=True)
     status = traitlets.Dict().tag(sync=True)
     colours = traitlets.Dict(dict(COLOURS)).tag(sync=True)
-    preset_names = traitlets.List(list(presets.NAMES.items())).tag(sync=True)
+    preset_names = traitlets.List(list(proposals.PRESETS.items())).tag(sync=True)
     immediate = traitlets.Bool(False).tag(sync=True)
 
     EVENTS = frozenset({
         "apply", "discard", "undo", "select", "configure", "preset", "suggest", "set_servers",
-        "_review", "_choose", "_type", "_remove", "_set_module", "_set_axis", "_upload",
+        "set_hardware", "set_memory", "_choose", "_type", "_remove", "_set_module", "_set_axis",
+        "_recompute_row", "_upload",
     })  # fmt: skip
+    SETTINGS = frozenset({"immediate"})
+    SHOWN = ("tree", "status", "state")
 
     def __init__(
         self,
@@ -65,8 +70,9 @@ class PlacementEditor(LiveWidget):
         workers: int = 2,
         ps: int = 0,
         immediate: bool = False,
+        hardware: Any = None,
+        memory: str | int | None = None,
     ) -> None:
-        super().__init__()
         if model is None and not isinstance(job, str):
             model = job
             if cluster is not None and not isinstance(cluster, Cluster):
@@ -76,23 +82,22 @@ class PlacementEditor(LiveWidget):
                 "example, optimizer and plan go with a model. To draft a plan for a running job, "
                 "call editor.load(plan)."
             )
-        self.immediate = immediate
-        self._selected: str | None = None
-        self._shown: tuple[Any, ...] = (None,)
-        self._pictured: Any = None
-        self._event = threading.local()
         subject: EditorSubject = (
             LiveJob(job, cluster)
             if model is None
             else BareModel(model, example, optimizer, plan, workers, ps)
         )
+        settings = _hardware(hardware), _limit(memory)
+        super().__init__(cluster if subject.is_live else None, subject.is_live)
+        self.immediate = immediate
+        self._selected: str | None = None
+        self._shown: tuple[Any, ...] = (None,)
+        self._event = threading.local()
         self._session = Session(subject, self._publish)
+        self._session.chosen_hardware, self._session.limit = settings
         with contextlib.suppress(*UNREACHABLE):
             self._session.sync(_PATIENCE / 4)
-        if subject.is_live:
-            self._poller.start()
-        else:
-            self._session.review()
+        self._poller.start()
 
     def __repr__(self) -> str:
         name = self.state.get("name")
@@ -108,68 +113,99 @@ class PlacementEditor(LiveWidget):
 
     @property
     def error(self) -> str | None:
-        """Why the draft can't be applied, or None."""
-        return str(self._session.error) if self._session.error else None
+        """Why the draft can't be applied, or None. It waits for the model's trace."""
+        self._session.await_review()
+        return str(error) if (error := self._session.error) else None
 
     @property
     def placements(self) -> dict[str, Any]:
         """Where the draft puts every parameter, pinned or inferred."""
-        self._draft()
-        self._session.review()
-        if self._session.error or self._session.after is None:
-            raise self._session.error or PlanError("The job has not started yet.")
-        return {name: placement.spec for name, placement in self._session.after.placements.items()}
+        self._catch_up()
+        with self._session.lock:
+            self._session.await_review()
+            error, after = self._session.error, self._session.after
+        if error or after is None:
+            raise error or PlanError("The job has not started yet.")
+        return {name: placement.spec for name, placement in after.placements.items()}
 
     def place(self, name: str, placement: Any) -> None:
         """Pin a parameter, a glob, a module's parameters or an activation. None unpins it."""
-        draft, names = self._draft(), self._session.model.names
-        if name not in names and name and name in self._session.model.modules:
-            name = f"{name}.*"
-        if placement is not None:
-            self._edit(draft.pinned({name: placement}, names))
-        elif matched := matching(name, names):
-            self._edit(draft.unpinned([names[alias].name for alias in matched], names))
-        elif name in draft.place or split_edge(name)[1]:
-            self._edit(draft.entry("place", name, None))
-        else:
-            raise PlanError(f"There is nothing to unpin: {name!r} matches no parameter.")
+
+        def change(draft: PlanDraft) -> PlanDraft:
+            names, modules = self._session.model.names, self._session.model.modules
+            key = f"{name}.*" if name and name not in names and name in modules else name
+            if placement is not None:
+                return draft.pinned({key: placement}, names)
+            if matched := matching(key, names):
+                return draft.unpinned([names[alias].name for alias in matched], names)
+            if key in draft.place or split_edge(key)[1]:
+                return draft.entry("place", key, None)
+            raise PlanError(f"There is nothing to unpin: {key!r} matches no parameter.")
+
+        self._edit(change)
 
     def run(self, name: str, device: str | None) -> None:
         """Have a submodule live and compute on ``device``. None brings it back to the trainers."""
-        self._edit(self._draft().entry("run", name, device))
+        self._edit(lambda draft: draft.entry("run", name, device))
+
+    def recompute(self, name: str, on: bool = True) -> None:
+        """Have backward compute a submodule's activations again, or stop that. Globs work too."""
+        with blame("recompute"):
+            keys = read_names(name)
+        self._edit(lambda draft: draft.recomputing(keys, on, self._session.model.modules))
 
     def set_mesh(self, mesh: Mapping[str, int], data: str | Sequence[str] | None = None) -> None:
         """Change the mesh, and the axes that split the batch."""
         named = data if data is None or isinstance(data, str) else tuple(data)
-        self._edit(self._draft().set(mesh=dict(mesh), data=named))
+        self._edit(lambda draft: draft.set(mesh=dict(mesh), data=named))
 
     def configure(self, options: Mapping[str, Any] | None = None, /, **named: Any) -> None:
-        """Set the servers' options, such as ``ps_mode="async"``; see `nbdist.Plan`."""
-        options = {**(options or {}), **named}
-        known = [name for name in Plan().to_dict() if name.startswith(("ps_", "geo_"))]
-        if unknown := options.keys() - set(known):
-            raise TypeError(f"There is no option {min(unknown)}. They are {', '.join(known)}.")
-        self._edit(self._draft().set(**options))
+        """Set options of `nbdist.Plan`, such as ``ps_mode="async"`` or ``param_dtype="bf16"``."""
+        changes = {**(options or {}), **named}
+        if unknown := changes.keys() - set(OPTIONS):
+            raise TypeError(f"There is no option {min(unknown)}. They are {', '.join(OPTIONS)}.")
+        for name in changes.keys() & {"param_dtype", "reduce_dtype", "recompute"}:
+            changes[name] = getattr(Plan(**{name: changes[name]}), name)
+        self._edit(lambda draft: draft.set(**changes))
 
     def set_servers(self, count: int) -> None:
         """Explore a bare model with another number of servers."""
         self._session.imagine_servers(count)
 
+    def set_hardware(self, hardware: Any) -> None:
+        """Estimate on a `Hardware`, or on a preset such as ``"h100"``. None is the default."""
+        self._session.chosen_hardware = _hardware(hardware)
+        self._catch_up()
+        self._session.reconsider()
+
+    def set_memory(self, memory: str | int | None) -> None:
+        """Set the limit for each device, such as ``"2GiB"``. None takes the GPU's own memory."""
+        limit = _limit(memory)
+        with self._session.lock:
+            self._session.limit, self._session.notice = limit, None
+            self._publish()
+
     def preset(self, name: str) -> None:
         """Draft "data_parallel", "zero3", "tensor_parallel", "two_d" or "servers"."""
-        self._draft()
-        self._edit(PlanDraft.of(presets.make(name, self._session)))
+        self._catch_up()
+        proposals.preset(name, self._session)
+        self._edited()
 
     def suggest(self, memory: str | int | None = None) -> None:
-        """Draft what `nbdist.autoplan` finds around the pins, within ``memory`` per device."""
-        plan, session = self._draft().plan, self._session
-        found = session.need_study().autoplan(session.workers(), memory or None, plan)
-        self._edit(PlanDraft.of(found))
+        """Draft what `nbdist.autoplan` finds around your own pins. ``memory`` calls `set_memory`.
+
+        What a preset or an earlier suggestion has pinned is not kept.
+        """
+        self._catch_up()
+        if memory:
+            self.set_memory(memory)
+        proposals.search(self._session)
+        self._edited()
 
     def load(self, source: Plan | str | os.PathLike[str]) -> None:
         """Draft a plan, or the one in a JSON file."""
-        self._draft()
-        self._edit(PlanDraft.of(source if isinstance(source, Plan) else Plan.load(source)))
+        plan = source if isinstance(source, Plan) else Plan.load(source)
+        self._edit(lambda draft: draft.crediting(plan, draft).but(plan.to_dict()))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the draft to a JSON file."""
@@ -177,156 +213,201 @@ class PlacementEditor(LiveWidget):
 
     def select(self, name: str | None) -> None:
         """Show a parameter's tiles, or a module's controls."""
-        self._selected = name
-        self._session.review()
+        with self._session.lock:
+            self._selected = name
+            self._publish()
 
     def apply(self, timeout: float | None = 60) -> None:
         """Put the draft in force at the next step boundary, and return once it is.
 
-        An invalid draft raises `PlanError`, and changes nothing.
+        An invalid draft raises `PlanError`, and changes nothing. If the plan has been changed
+        elsewhere meanwhile, the draft's edits go on top of that change.
         """
-        self._draft()
+        self._catch_up()
         self._apply(timeout)
 
     def discard(self) -> None:
         """Go back to the plan in force."""
-        self._draft()
+        self._catch_up()
         self._session.discard()
 
     def undo(self) -> None:
         """Take back the last edit or, with none, put the previous plan back in force."""
-        self._draft()
+        self._catch_up()
         if self._session.undo():
             self._apply(undoing=True)
 
     def figure(self) -> Figure:
         """The table of placements and the memory bars, as a matplotlib figure."""
-        return picture.draw(self.tree, self.state, self.status)
+        self._session.await_review()
+        return self._draw()
 
-    def _draft(self) -> PlanDraft:
-        """The draft, on top of the latest plan in force. A click acts on the one that was shown."""
-        if not getattr(self._event, "clicked", False):
+    def close(self) -> None:
+        """Stop following the job, and leave a picture in the editor's place."""
+        if not self._closed.is_set():
+            self._session.await_review(through_tracing=False)
+        super().close()
+        self._session.close()
+
+    @property
+    def _click(self) -> dict[str, Any] | None:
+        """The front end's message that this thread is handling."""
+        return getattr(self._event, "message", None)
+
+    def _catch_up(self) -> None:
+        """Code edits the latest plan in force. A click edits the one that was shown."""
+        if self._click is None:
             self._session.sync(_PATIENCE)
         self._session.job()
-        return self._session.draft
 
-    def _edit(self, draft: PlanDraft) -> None:
-        self._session.edit(draft)
-        if self.immediate and self._session.dirty and not self._session.error:
-            self._apply()
+    def _edit(self, change: Callable[[PlanDraft], PlanDraft]) -> None:
+        self._catch_up()
+        self._session.edit(change)
+        self._edited()
+
+    def _edited(self) -> None:
+        session = self._session
+        if self.immediate:
+            session.await_review(through_tracing=not session.subject.is_live)
+            if session.dirty and not session.error:
+                self._apply()
 
     def _apply(self, timeout: float | None = 60, undoing: bool = False) -> None:
         if not (self._session.dirty or self._session.pending):
             return
-        plan = self._session.submit()
+        submitted = self._session.submit((self._click or {}).get("job"))
 
         def quietly() -> None:
             with contextlib.suppress(*UNREACHABLE):  # the session shows it
-                self._session.apply(plan, timeout, undoing)
+                self._session.apply(submitted, timeout, undoing)
 
-        if getattr(self._event, "clicked", False):
-            threading.Thread(target=quietly, name="nbdist-apply", daemon=True).start()
+        if self._click is None:
+            self._session.apply(submitted, timeout, undoing)
         else:
-            self._session.apply(plan, timeout, undoing)
-            self._poll_picture()
+            threading.Thread(target=quietly, name="nbdist-apply", daemon=True).start()
 
-    def _handle(self, event: str, args: list[Any]) -> None:
-        self._event.clicked = True
-        with self._session.lock:
-            try:
-                super()._handle(event, args)
-            except Exception as error:  # A widget's traceback would go to the log, unseen.
-                expected = isinstance(error, (*UNREACHABLE, ValueError))
+    def _handle(self, event: Callable[[], None], message: dict[str, Any]) -> None:
+        self._event.message = message
+        try:
+            event()
+        except Exception as error:  # A widget's traceback would go to the log, unseen.
+            expected = isinstance(error, (*UNREACHABLE, ValueError))
+            with self._session.lock:
                 self._session.notice = (
                     str(error) if expected else f"{type(error).__name__}: {error}"
                 )
                 self._publish()
-            finally:
-                self._event.clicked = False
+        finally:
+            self._event.message = None
 
-    def _poll(self) -> None:
+    def _poll(self) -> float:
         with contextlib.suppress(*UNREACHABLE):
             self._session.sync()
-            self._poll_picture()
+        return 0.0
 
-    def _poll_picture(self) -> None:
-        """The saved picture shows the latest plan that was put in force."""
-        session = self._session
-        latest = session.job().version, session.reviewed
-        if latest != self._pictured and not session.dirty:
-            self._pictured = latest
-            self._update_pictures()
+    def _draw(self) -> Figure:
+        with self._session.lock:
+            shown = self.tree, self.state, self.status
+        return picture.draw(*shown)
+
+    def _pictured(self) -> tuple[Any, bool]:
+        drawn = "rows", "summary", "mesh", "stated", "dirty", "error"
+        state = self.state
+        return (self.status["text"], *map(state.get, drawn)), False
 
     def _publish(self) -> None:
         session = self._session
         now = (
             session.model, session.draft, session.before, session.after, session.error,
-            self._selected, session.notice, session.reviewed, session.undoes, session.servers,
+            self._selected, session.notice, session.reviewed, session.tracing, session.undoes,
+            session.servers, session.limit, session.unpredicted,
         )  # fmt: skip
-        with self.hold_sync():
-            self.status = view.status(session)
-            if session.info and any(a is not b for a, b in zip(now, self._shown, strict=False)):
-                if session.model is not self._shown[0]:
-                    self.tree = view.outline(session.model.root)
-                self.state = view.View(session).state(self._selected) | {"notice": session.notice}
-                self._shown = now
-
-    def _png(self) -> str:
-        if threading.current_thread() is threading.main_thread() and not self._closed.is_set():
-            self._session.review()
-        return super()._png()
+        if session.info and any(a is not b for a, b in zip(now, self._shown, strict=False)):
+            if session.model is not self._shown[0]:
+                self.tree = view.outline(session.model.root)
+            self.state = view.View(session).state(self._selected) | {"notice": session.notice}
+            self._shown = now
+        self.status = view.status(session)
 
     # The rest are events that only the front end sends.
 
-    def _review(self) -> None:
-        self._session.review()
-
     def _choose(self, id: str, choice: Any) -> None:
-        draft, model = self._draft(), self._session.model
-        row, self._selected = model.rows[id], id
-        if choice is None:
-            self._edit(draft.unpinned([param.name for param in row.params], model.names))
-        else:
-            self._edit(draft.pinned(pins.entries(row, choice, model.names), model.names))
+        def change(draft: PlanDraft) -> PlanDraft:
+            model = self._session.model
+            row, self._selected = model.rows[id], id
+            if choice is None:
+                return draft.unpinned([param.name for param in row.params], model.names)
+            return draft.pinned(pins.entries(row, choice, model.names), model.names)
+
+        self._edit(change)
 
     def _type(self, name: str, text: str, is_row: bool) -> None:
         (self._choose if is_row else self.place)(name, pins.parse(text))
 
     def _remove(self, field: str, key: str) -> None:
-        self._edit(self._draft().entry(field, key, None))
+        if field == "recompute":
+            self.recompute(key, False)
+        else:
+            self._edit(lambda draft: draft.entry(field, key, None))
+
+    def _recompute_row(self, id: str, on: bool) -> None:
+        model = self._session.model
+        keys = pins.recompute_keys(model.rows[id], model.modules)
+        self._edit(lambda draft: draft.recomputing(keys, on, model.modules))
 
     def _set_module(self, id: str, what: str, text: str) -> None:
         """``what`` is "run", "input" or "output"."""
-        draft, model = self._draft(), self._session.model
+        model = self._session.model
         row = model.rows[id]
         field, suffix = ("run", "") if what == "run" else ("place", f":{what}")
-        for key in row.glob, *row.paths:
-            draft = draft.entry(field, key + suffix, None)
-        for key in pins.module_keys(row, dict.fromkeys(model.modules)):
-            draft = draft.entry(field, key + suffix, pins.parse(text))
-        self._edit(draft)
+
+        def change(draft: PlanDraft) -> PlanDraft:
+            for key in row.glob, *row.paths:
+                draft = draft.entry(field, key + suffix, None)
+            for key in pins.module_keys(row, dict.fromkeys(model.modules)):
+                draft = draft.entry(field, key + suffix, pins.parse(text))
+            return draft
+
+        self._edit(change)
 
     def _set_axis(self, axis: str | None, what: str, value: Any) -> None:
         """``what`` is "add", "size", "name" (None removes the axis) or "data"."""
-        draft, session = self._draft(), self._session
-        live = session.subject.is_live
-        trainers = len(session.job().workers.trainers)
-        if not live and session.after:
-            trainers = session.after.mesh.size
-        if axis is None:
-            self._edit(draft.with_axis(trainers))
-        elif what == "size":
-            self._edit(draft.resized(axis, value, trainers, refit=live))
-        elif what == "name":
-            self._edit(draft.renamed(axis, value, trainers))
-        else:
+        session = self._session
+
+        def change(draft: PlanDraft) -> PlanDraft:
+            live = session.subject.is_live
+            trainers = len(session.job().workers.trainers)
+            if not live and session.after:
+                trainers = session.after.mesh.size
+            if axis is None:
+                return draft.with_axis(trainers)
+            if what == "size":
+                return draft.resized(axis, value, trainers, refit=live)
+            if what == "name":
+                return draft.renamed(axis, value, trainers)
             mesh, data = draft.mesh(trainers), draft.data(trainers)
-            self._edit(
-                draft.with_mesh(mesh, [a for a in mesh if (value if a == axis else a in data)])
-            )
+            return draft.with_mesh(mesh, [a for a in mesh if (value if a == axis else a in data)])
+
+        self._edit(change)
 
     def _upload(self, filename: str, content: bytes = b"") -> None:
         try:
             self.load(Plan.from_json(content))
         except PlanError as error:
             raise PlanError(f"{filename}: {error}") from None
+
+
+def _hardware(given: Any) -> Any:
+    if given is None:
+        return None
+    from nbdist.planner import Hardware  # it imports torch
+
+    return Hardware.named(given)
+
+
+def _limit(given: str | int | None) -> int | None:
+    if not given:
+        return None
+    from nbdist.planner.searching import read_size  # it imports torch
+
+    return read_size(given)

@@ -16,9 +16,9 @@ export function bytes(size, power = unitOf(size)) {
   return `${number(size / 1024 ** power)} ${UNITS[power]}`;
 }
 
-export function number(value) {
+export function number(value, digits = 3) {
   const extreme = value !== 0 && (Math.abs(value) < 1e-3 || Math.abs(value) >= 1e6);
-  return extreme ? value.toExponential(1) : String(Number(value.toPrecision(3)));
+  return extreme ? value.toExponential(digits - 2) : String(Number(value.toPrecision(digits)));
 }
 
 /** Round numbers from `low` to `high`, about `count` of them. */
@@ -30,10 +30,14 @@ export function ticks(low, high, count, least = 0) {
   return Array.from({ length: Math.floor(high / step) - first + 1 }, (_, i) => (first + i) * step);
 }
 
-/** `series` are { x, y, colour, name }. `marks` are the plan edits, as [step, text]. */
+/**
+ * `series` are { x, y, colour, name, faults }. `faults` are the runs of values that are not finite,
+ * as [first step, last step, text], and `marks` the plan edits, as [step, text].
+ */
 export function lineChart({ series, marks, width, span, isBytes, title }) {
   const values = series.flatMap(({ y }) => y).filter((value) => value !== null);
-  if (!values.length) return h("p.nb-empty", {}, "Nothing yet.");
+  const faults = series.flatMap((one) => one.faults ?? []);
+  if (!values.length && !faults.length) return h("p.nb-empty", {}, "Nothing yet.");
   const low = Math.min(0, ...values);
   const high = Math.max(...values) * 1.05 > low ? Math.max(0, ...values) * 1.05 : low + 1;
   const [first, last] = span;
@@ -62,7 +66,28 @@ export function lineChart({ series, marks, width, span, isBytes, title }) {
     marks.filter(([step]) => first <= step && step <= last).map(([step, text]) =>
       h("line.nb-mark", { x1: across(step), x2: across(step), y1: MARGIN.top, y2: floor },
         h("title", {}, `step ${step}: ${text}`))),
-    series.map((one) => h("path.nb-curve", { d: path(one), stroke: one.colour }, h("title", {}, one.name))));
+    series.map((one) => h("path.nb-curve", { d: path(one), stroke: one.colour }, h("title", {}, one.name))),
+    faults.map(([from, to, text], index) => {
+      const x = across(from);
+      return h("g.nb-not-finite", {},
+        h("rect", { x: x - 1, y: MARGIN.top, width: across(to) - x + 2, height: floor - MARGIN.top }),
+        index === 0 && h("text", { x: x + (x > right - 34 ? -4 : 4), y: MARGIN.top + 10, "text-anchor": x > right - 34 ? "end" : "start" }, text),
+        h("title", {}, `${text} at ${from === to ? `step ${from}` : `steps ${from} to ${to}`}`));
+    }));
+}
+
+/** `rows` are [trainer, seconds by part]. */
+export function timeBars(rows, colours) {
+  const sum = (parts) => Object.values(parts).reduce((a, b) => a + b, 0);
+  const most = Math.max(1e-9, ...rows.map(([, parts]) => sum(parts)));
+  const ms = (seconds) => `${number(1e3 * seconds)} ms`;
+  return h("div.nb-bars.nb-times", {}, rows.map(([trainer, parts]) => h("div", { key: trainer },
+    h("b", {}, trainer),
+    h("span.nb-bar", {}, Object.entries(parts).map(([part, seconds]) => h("i", {
+      title: `${part}: ${ms(seconds)}`, style: `width:${(100 * seconds) / most}%;background:${colours[part]}`,
+    }))),
+    h("span.nb-amount", {}, ms(sum(parts))),
+    h("span.nb-amount.nb-faint", {}, `${Math.round((100 * parts.wait) / (sum(parts) || 1))}% waiting`))));
 }
 
 export function deviceBars({ devices, sent, received }, colours) {

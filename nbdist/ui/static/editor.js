@@ -1,18 +1,20 @@
 // The PlacementEditor's front end. It draws `state` and sends events; Python decides everything.
-import { checkbox, h } from "./dom.js";
-import { heldNotice, mount, statusPill } from "./kernel.js";
+import { checkbox, h, menu } from "./dom.js";
+import { alertsView, mount, statusPill } from "./kernel.js";
+import { initialize } from "./picture.js";
 import { openAtFirst, treeView } from "./rows.js";
 import { devicesView, inspectorView } from "./side.js";
 import { footerView, toolbarView } from "./toolbar.js";
 
-function headerView(state, status, immediate, link) {
+function headerView(model, state, status, link) {
   const blocked = status.tone === "offline" || status.tone === "waiting";
   const undoTitle = state.undoes === "apply" ? "Put the previous plan back in force" : "Take back the last edit";
   return h("div.nb-header", { key: "header" },
     h("div.nb-group", {},
-      h("b.nb-job", {}, state.name ?? "Placement"), statusPill(status), h("span.nb-faint", {}, status.step)),
-    state.rows && h("div.nb-group", {},
-      state.live && checkbox("Apply each edit", immediate, (on) => link.set("immediate", on)),
+      h("b.nb-job", {}, state.name ?? "Placement"), statusPill(model, status, link),
+      h("span.nb-faint", {}, link.health !== "disconnected" && status.step)),
+    state.rows && h("div.nb-group", { inert: link.health === "disconnected" },
+      state.live && checkbox("Apply each edit", model.get("immediate"), (on) => link.set("immediate", on)),
       h("button", { disabled: !state.undoes, title: undoTitle, onclick: () => link.send("undo") }, "Undo"),
       h("button", { disabled: !state.dirty, onclick: () => link.send("discard") }, "Discard"),
       h("button.nb-primary", {
@@ -22,41 +24,45 @@ function headerView(state, status, immediate, link) {
       }, "Apply")));
 }
 
-function summaryView(state) {
-  const figure = ({ label, value, was, change, better }) => h("div.nb-figure", {},
-    h("span.nb-faint", {}, label),
-    h("span", {}, was && h("span.nb-faint", {}, `${was} → `), h("b", {}, value),
-      change && h(`span.nb-${better ? "better" : "worse"}`, {}, ` ${change}`)));
+function summaryView(state, link) {
+  const machine = (name) => state.hardware.length
+    ? menu({ value: name, "aria-label": "Hardware" }, [...new Set([...state.hardware, name])].map((n) => [n, n]),
+      (chosen) => link.send("set_hardware", chosen))
+    : name;
+  const figure = ({ label, value, was, change, better, title, hardware, verdict, fits }) =>
+    h("div.nb-figure", { key: label, title, role: "group", "aria-label": label },
+      h("span.nb-faint", {}, label, hardware && [" on ", machine(hardware)],
+        verdict && [", ", h(`span.nb-${fits ? "better" : "worse"}`, {}, verdict)]),
+      h("span", {}, was && h("span.nb-faint", {}, `${was} → `), h("b", {}, value),
+        change && h(`span.nb-${better ? "better" : "worse"}`, {}, ` ${change}`)));
   const title = state.error ? "Invalid draft" : state.dirty ? "Draft" : "This plan";
-  return h("div.nb-summary", { key: "summary", class: state.dirty && "nb-draft" },
-    h("div.nb-figure", {}, h("b", {}, title),
-      h("span.nb-faint", {}, state.summary.length ? "predicted" : state.error ? "fix it, or undo" : "no prediction")),
+  const about = state.error ? "fix it, or undo" : !state.reviewed ? "predicting…"
+    : state.summary.length ? "predicted" : "no prediction";
+  return h("div.nb-summary", { key: "summary", class: state.dirty && "nb-draft", "aria-busy": String(!state.reviewed) },
+    h("div.nb-figure", {}, h("b", {}, title), h("span.nb-faint", {}, about)),
+    state.tracing && !state.summary.length && h("p.nb-faint.nb-tracing", { key: "tracing", role: "status" },
+      "Tracing the model in the background. You can edit meanwhile; inferred placements and predictions will follow."),
     state.summary.map(figure));
 }
 
 function editorView(model, ui, link) {
   const [tree, state, status] = ["tree", "state", "status"].map((name) => model.get(name));
-  const header = [
-    headerView(state, status, model.get("immediate"), link),
-    status.tone === "offline" && h("div.nb-error", { key: "offline", role: "alert" }, status.text),
-    heldNotice(link),
-  ];
+  const header = [headerView(model, state, status, link), alertsView(model, status, link)];
   if (!state.rows) return header;
   follow(tree, state, ui, link);
 
   const rows = treeView(tree, state, ui, link);
   const error = state.error && h("div.nb-error", { key: "error", role: "alert" }, state.error.text);
-  const aboutRows = ["place", "run"].includes(state.error?.field);
+  const aboutRows = ["place", "run", "recompute"].includes(state.error?.field);
   const search = (event) => {
     ui.search = event.target.value;
     link.draw();
   };
-  return [
-    header,
-    toolbarView(state, model.get("preset_names"), ui, link),
+  return [header, h("div.nb-content", { key: "content", inert: link.health === "disconnected" },
+    toolbarView(state, model.get("preset_names"), link),
     !aboutRows && error,
     state.notice && h("div.nb-note", { key: "notice", role: "alert" }, state.notice),
-    summaryView(state),
+    summaryView(state, link),
     h("div.nb-body", { key: "body" },
       h("div.nb-main", {},
         h("div.nb-line", { key: "search" },
@@ -68,7 +74,7 @@ function editorView(model, ui, link) {
         state.notes.length > 4 && h("p.nb-faint", {}, `And ${state.notes.length - 4} more; nbdist.explain lists them.`)),
       h("div.nb-side", {}, devicesView(state, model.get("colours"), ui, link), inspectorView(state, link))),
     footerView(state, ui, link),
-  ];
+  )];
 }
 
 /** Catch up with what Python has sent since the last drawing. */
@@ -78,13 +84,13 @@ function follow(tree, state, ui, link) {
   const selected = state.selection?.id ?? null;
   if (selected !== (ui.state?.selection?.id ?? null) && !link.waiting) ui.selected = selected;
   ui.state = state;
-  // Python forecasts only when asked, since the answer to an event runs between cells.
-  if (!state.reviewed) link.tell("_review");
+  link.context = { job: state.uid }; // so that an Apply can't reach a job that was never shown
 }
 
 export default {
+  initialize,
   render({ model, el }) {
-    const ui = { search: "", selected: null, memory: "", showPlan: false };
+    const ui = { search: "", selected: null, showPlan: false };
     return mount(model, el, "nb-editor", (link) => editorView(model, ui, link));
   },
 };

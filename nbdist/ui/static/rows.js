@@ -68,7 +68,8 @@ export function treeView(tree, state, ui, link) {
   const blamed = rows.findLast(({ node }) => state.rows[node.id]?.faulty);
   ui.blamedInTree = Boolean(blamed);
   const heading = (name, text, title) => h(`span.nb-${name}`, { role: "columnheader", title }, text);
-  return h("div.nb-tree", { role: "treegrid", "aria-label": "Parameters" },
+  const longest = Math.max(0, ...rows.map(({ node }) => state.rows[node.id]?.text.length ?? 0));
+  return h("div.nb-tree", { role: "treegrid", "aria-label": "Parameters", style: `--letters:${longest}` },
     h("div.nb-row.nb-head", { role: "row" },
       heading("name", "Name"), heading("shape", "Shape"), heading("size", "Size"),
       heading("place", "Placement"), heading("traffic", "Per step", "Predicted bytes moved in a step")),
@@ -78,7 +79,15 @@ export function treeView(tree, state, ui, link) {
     ]),
     !rows.length && h("div.nb-empty", {}, "No parameter has that in its name."),
     all.length > rows.length &&
-      h("div.nb-empty", {}, `${all.length - rows.length} more rows. Search, or fold some.`));
+      h("div.nb-empty", {}, `${all.length - rows.length} more rows. Search, or fold some.`),
+    !ui.search && state.totals.map(totalView));
+}
+
+function totalView({ label, size, traffic }) {
+  const cell = (name, text, title) => h(`span.nb-${name}`, { role: "gridcell", title }, text);
+  return h("div.nb-row.nb-total", { key: `total ${label}`, role: "row", "data-total": label },
+    cell("name", label), cell("shape"), cell("size", size, size && "Held by a trainer at its peak"),
+    cell("place"), cell("traffic", traffic));
 }
 
 function rowView({ node, depth, open, group, label }, state, ui, link, isTabStop, onkeydown) {
@@ -114,7 +123,8 @@ function rowView({ node, depth, open, group, label }, state, ui, link, isTabStop
         title: node.copies ? "Edited together. Click, or press F, to list each block." : "Fold the repeats (F)",
       }, node.copies ? `×${node.copies.length}` : "fold"),
       (node.tags ?? []).map((tag) => h("span.nb-tag", {}, tag)),
-      cell.follows && h("small.nb-because", { title: cell.why }, `follows ${cell.follows}`)),
+      cell.recomputed && h("span.nb-tag", {}, cell.recomputed === "all" ? "recomputed" : "some recomputed"),
+      cell.follows && !open && h("small.nb-because", { title: cell.why }, `follows ${cell.follows}`)),
     h("span.nb-shape", { role: "gridcell", title: node.shape }, node.shape),
     h("span.nb-size", { role: "gridcell" }, node.size),
     h("span.nb-place", { role: "gridcell" },

@@ -1,5 +1,5 @@
 // The editor's device map, and its inspector of the selected row.
-import { field, h, legend } from "./dom.js";
+import { checkbox, field, h } from "./dom.js";
 
 export function devicesView(state, colours, ui, link) {
   const target = (placement, label) => ({
@@ -8,27 +8,35 @@ export function devicesView(state, colours, ui, link) {
     onclick: () => ui.selected !== null && link.send("_choose", ui.selected, placement),
   });
   const card = (device) => h("button.nb-device", {
-    key: device.name, class: device.server && "nb-server", ...target(device.device, device.name),
+    key: device.device, class: device.server && "nb-server", ...target(device.device, device.name),
   },
-    h("span.nb-line", {}, h("b", {}, device.name), h("span", {}, device.total)),
+    h("span.nb-line", {}, h("b", {}, device.name), h("span", { class: device.over && "nb-worse" }, device.total)),
     h("span.nb-bar", {},
       device.bars.map(([kind, share, text]) =>
         h("i", { title: `${kind}: ${text}`, style: `width:${100 * share}%;background:${colours[kind]}` })),
+      device.over && h("s", { title: "over the limit", style: `left:${100 * device.limit}%` }),
       device.was !== null &&
         h("u", { title: "under the plan in force", style: `left:calc(${100 * device.was}% - 1px)` })),
     h("span.nb-faint", {}, device.where),
     device.holds && h("span.nb-holds", { style: `background:${device.holds.colour}`, title: device.holds.text },
       device.holds.text));
-  const known = state.devices.some((device) => device.total);
   return h("section.nb-devices", { key: "devices", "aria-label": "Devices" },
-    h("h4", {}, known ? "Devices and predicted memory" : "Devices"),
+    h("h4", {}, state.fullest ? "Devices and estimated peak memory" : "Devices"),
     h("div.nb-cards", {},
       state.devices.map(card),
       state.servers > 1 && h("button.nb-device.nb-all", { key: "ps", ...target("ps", "all servers") },
         h("b", {}, "all servers"), h("span.nb-faint", {}, "in blocks of rows"))),
     state.hidden && h("p.nb-faint", {}, `And ${state.hidden}, none fuller than these.`),
-    known && legend(state.devices[0].bars.map(([kind]) => kind), colours,
-      state.dirty && h("span", {}, h("u", {}), "total in force")));
+    state.fullest && partsView(state, colours));
+}
+
+function partsView({ fullest, devices }, colours) {
+  const line = (swatch, name, size) => h("div.nb-line", { key: name }, h("span", {}, swatch, name), size);
+  return h("div.nb-legend.nb-parts", { key: "parts", role: "group", "aria-label": "Parts of the peak" },
+    h("span", {}, `The peak on ${fullest.device}:`),
+    fullest.parts.map(([kind, name, size]) => line(h("i", { style: `background:${colours[kind]}` }), name, size)),
+    devices.some((device) => device.over) && line(h("s", {}), "over the limit"),
+    devices.some((device) => device.was !== null) && line(h("u", {}), "under the plan in force"));
 }
 
 export function inspectorView(state, link) {
@@ -52,6 +60,9 @@ function moduleControls(chosen, state, link) {
     field({ key: chosen.id, value, placeholder }, (typed) => link.send("_set_module", chosen.id, what, typed)));
   const spec = `such as (${state.mesh[0].axis}, None)`;
   return [
+    h("p.nb-why", {}, chosen.why),
+    chosen.recompute !== null && checkbox("Recompute its activations in backward", chosen.recompute,
+      (on) => link.send("_recompute_row", chosen.id, on), { key: `recompute ${chosen.id}` }),
     entry("Runs on", "run", chosen.run, "the trainers, or ps0"),
     entry("Input", "input", chosen.edges.input, spec),
     entry("Output", "output", chosen.edges.output, spec),

@@ -10,21 +10,21 @@ function group(title, ...controls) {
   return h("div.nb-group", { role: "group", "aria-label": title }, h("h4", {}, title), controls);
 }
 
-export function toolbarView(state, presets, ui, link) {
-  const suggest = () => link.send("suggest", ui.memory);
+export function toolbarView(state, presets, link) {
   return h("div.nb-toolbar", { key: "toolbar" },
     group("Mesh", state.mesh.map((axis, index) => axisView(axis, index, state, link)),
       h("button", { onclick: () => link.send("_set_axis", null, "add", null) }, "Add axis")),
-    serversView(state, link),
-    h("div.nb-group", {},
+    h("div.nb-group.nb-proposals", {},
       menu({ value: "", "aria-label": "Preset", class: "nb-presets" }, [["", "Presets"], ...presets],
         (name) => link.send("preset", name)),
-      h("button", { onclick: suggest, title: "Search for the fastest plan that keeps your pins" },
+      h("button", { onclick: () => link.send("suggest"), title: "Search for the fastest plan that keeps your own pins" },
         link.working === "suggest" ? "Searching…" : "Suggest"),
       h("label.nb-check", {}, "within", field({
-        value: ui.memory, placeholder: "any memory", class: "nb-memory", "aria-label": "Memory limit per device",
+        value: state.limit, placeholder: state.gpuMemory || "any memory",
+        class: "nb-memory", "aria-label": "Memory limit per device",
         title: "Memory limit per device, such as 2GiB",
-      }, (text) => (ui.memory = text)))));
+      }, (text) => link.send("set_memory", text)))),
+    h("div.nb-options", {}, serversView(state, link), precisionView(state, link)));
 }
 
 function axisView({ axis, size, data }, index, state, link) {
@@ -62,7 +62,24 @@ function serversView(state, link) {
       (text) => link.send("set_servers", numeric(text) ?? 0)),
     optionMenu("ps_mode", "Server mode", ["sync", "async", "geo"], state, link),
     mode === "async" && optionField("ps_staleness", "staleness ≤", state, link, "any"),
-    mode === "geo" && optionField("geo_steps", "steps per push", state, link));
+    mode === "geo" && optionField("geo_steps", "steps per push", state, link),
+    resultsTag(mode !== "sync", "Async and geo mode change the maths: results then differ from DDP's."));
+}
+
+function precisionView(state, link) {
+  const dtypeMenu = (name, text, none) => h("label.nb-check", { key: name }, text,
+    menu({ value: state.options[name] ?? "", "aria-label": name, title: name },
+      [["", none], ...state.dtypes.map((dtype) => [dtype, dtype])],
+      (dtype) => link.send("configure", { [name]: dtype || null })));
+  return group("Precision",
+    dtypeMenu("param_dtype", "compute", "as stored"), dtypeMenu("reduce_dtype", "reduce", "the same"),
+    resultsTag(state.options.param_dtype || state.options.reduce_dtype,
+      "Other dtypes round differently: results then differ from DDP's."));
+}
+
+/** Beside the only controls that change the maths. */
+function resultsTag(inUse, title) {
+  return h("small.nb-results", { key: "results", class: inUse && "nb-in-use", title }, "changes results");
 }
 
 export function footerView(state, ui, link) {

@@ -1,21 +1,25 @@
 """Measured traffic and logged curves, as the plain data that the panels draw."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from math import isfinite
+from itertools import groupby
+from math import isfinite, isnan
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from nbdist.traffic import Traffic
+from nbdist.traffic.profile import TIME_COLOURS, Profile
 from nbdist.traffic.table import Table
+from nbdist.worker.watching import Logged
 
 POINTS = 240
 _STEADY = ["forward", "backward", "update"]
 _MOST_SAMPLES = 4096
 
-Curve = dict[str, list[Any]]
+Curve = dict[str, Any]
+"""Points "x" and "y". Those from `thin` also have "faults" and "now"."""
 
 
 class StepClock:
@@ -50,16 +54,74 @@ class StepClock:
         return thin(self._steps[:-1], times)
 
 
-def thin(steps: Sequence[int], values: Any) -> Curve:
-    """At most `POINTS` points. A value that is not finite leaves a gap."""
-    width = max(1, -(-len(steps) // POINTS))
-    starts = range(0, len(steps), width)
-    values = np.asarray(values, float)
-    with np.errstate(invalid="ignore"):
-        means = [values[i : i + width].mean() for i in starts] if width > 1 else values
+def thin(steps: Sequence[int] | np.ndarray, values: Any) -> Curve:
+    """At most `POINTS` means. "now" is the last value itself.
+
+    Values that are not finite leave a gap. "faults" has each run of them: its first and last
+    steps, and the first's name.
+    """
+    steps, values = np.asarray(steps, int), np.asarray(values, float)
+    if not len(steps):
+        return {"x": [], "y": [], "faults": [], "now": None}
+    width = -(-len(steps) // POINTS)
+    starts = np.arange(0, len(steps), width)
+    lengths = np.diff(starts, append=len(steps))
+    with np.errstate(invalid="ignore", over="ignore"):
+        means = np.add.reduceat(values, starts) / lengths
+    faults = []
+    for finite, run in groupby(range(len(means)), lambda index: isfinite(means[index])):
+        if not finite:
+            bins = list(run)
+            first = bins[0] * width
+            bad = first + np.flatnonzero(~np.isfinite(values[first : (bins[-1] + 1) * width]))
+            if len(bad):  # or else only their sum has overflowed
+                faults.append([int(steps[bad[0]]), int(steps[bad[-1]]), plain(values[bad[0]])])
     return {
-        "x": [int(steps[min(i + width // 2, len(steps) - 1)]) for i in starts],
-        "y": [float(value) if isfinite(value) else None for value in means],
+        "x": steps[np.minimum(starts + width // 2, len(steps) - 1)].tolist(),
+        "y": [value if isfinite(value) else None for value in means.tolist()],
+        "faults": faults,
+        "now": plain(values[-1]),
+    }
+
+
+def plain(value: float) -> float | str:
+    """For JSON, which has no NaN or inf."""
+    return float(value) if isfinite(value) else "NaN" if isnan(value) else str(value)
+
+
+def logged_curves(trainers: Iterable[Logged], most: int) -> dict[str, Curve]:
+    """The first ``most`` metrics, each as the trainers' mean at each step."""
+    logs: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {}
+    for logged in trainers:
+        for name, curve in logged.items():
+            logs.setdefault(name, []).append(_without_redone(*curve))
+    return {name: _mean_curve(logs[name]) for name in list(logs)[:most]}
+
+
+def _mean_curve(logs: list[tuple[np.ndarray, np.ndarray]]) -> Curve:
+    steps, values = map(np.concatenate, zip(*logs, strict=True))
+    distinct, place = np.unique(steps, return_inverse=True)
+    last = [float(values[-1]) for steps, values in logs if steps[-1] == distinct[-1]]
+    curve = thin(distinct, np.bincount(place, values) / np.bincount(place))
+    return curve | {"now": plain(sum(last) / len(last))}
+
+
+def _without_redone(steps: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Loading an earlier checkpoint takes back the steps since."""
+    resumed_at = np.append(np.where(np.diff(steps) < 0, steps[1:], np.inf), np.inf)
+    kept = steps < np.minimum.accumulate(resumed_at[::-1])[::-1]
+    return steps[kept], values[kept]
+
+
+def times(profile: Profile | None) -> dict[str, Any] | None:
+    """Where each trainer's time has gone in the latest steps."""
+    if profile is None:
+        return None
+    return {
+        "rows": list(profile.seconds.items()),
+        "colours": TIME_COLOURS,
+        "steps": profile.steps,
+        "verdict": " ".join([profile.verdict, *profile.notes]),
     }
 
 
@@ -110,6 +172,14 @@ def timeline(traffic: Traffic, complete_before: int) -> dict[str, Curve]:
     edges, means = done.per_step(POINTS)
     middles = ((edges[:-1] + edges[1:] - 1) // 2).tolist()
     return {kind: {"x": middles, "y": values.round().tolist()} for kind, values in means.items()}
+
+
+def bytes_of_step(traffic: Traffic, step: int) -> int | None:
+    """What `timeline` has for one step, before any thinning. None if there is no such step."""
+    rows = _steady(traffic).table.rows
+    rows = rows[(rows["step"] <= step) & (step <= rows["last_step"])]
+    shares = rows["bytes"] / (rows["last_step"] - rows["step"] + 1)
+    return round(shares.sum()) if step >= 0 else None
 
 
 def _steady(traffic: Traffic) -> Traffic:

@@ -1,6 +1,7 @@
 """Polls the workers' meters and logs, and hands the panels their data."""
 
 import threading
+import time
 from typing import Any
 
 import traitlets
@@ -9,18 +10,22 @@ from matplotlib.figure import Figure
 from nbdist.cluster import Cluster
 from nbdist.traffic import COLOURS, KINDS, Feed, Traffic
 from nbdist.ui.live import UNREACHABLE, LiveWidget, asset, module, reachable, reason
-from nbdist.ui.traffic_view import panels
-from nbdist.worker import requests
+from nbdist.ui.traffic_view import panels, picture
+from nbdist.worker import watching
 
 _MOST_TENSORS = 200
 _MOST_CURVES = 8
+_REST_PER_WORK = 100
+"""Polling rests this many times as long as it computes, so it takes about 1% of a core."""
+_LONGEST_REST = 10.0
 
 
 class TrafficView(LiveWidget):
     """Live plots of a training run: measured traffic, step time and the curves of ``job.log``.
 
-    Plan edits are marked. The filters ``kind``, ``tensor`` and ``since_edit`` can also be set as
-    attributes. It polls about once a second until it is closed, or its output is cleared.
+    A run begins at the latest `nbdist.distribute`, and its plan edits are marked. The filters
+    ``kind``, ``tensor`` and ``since_edit`` can also be set as attributes. It polls about once a
+    second until it is closed, or its output is cleared.
 
     Args:
         job: Whose curves to show. The traffic is that of the whole cluster.
@@ -38,6 +43,8 @@ class TrafficView(LiveWidget):
     since_edit = traitlets.Bool(False).tag(sync=True)
     colours = traitlets.Dict(dict(COLOURS)).tag(sync=True)
 
+    SETTINGS = frozenset({"kind", "tensor", "since_edit"})
+
     def __init__(
         self,
         job: str | Cluster = "model",
@@ -47,17 +54,19 @@ class TrafficView(LiveWidget):
         tensor: str | None = None,
         since_edit: bool = False,
     ) -> None:
-        super().__init__()
+        super().__init__(cluster if isinstance(job, str) else job)
         self.kind, self.tensor, self.since_edit = kind or "", tensor or "", since_edit
         self._job = job if isinstance(job, str) else "model"
-        self._cluster = cluster if isinstance(job, str) else job
         self._lock = threading.RLock()
         self._feed = Feed(self._fetch)
         self._clock = panels.StepClock()
         self._traffic = Traffic()
         self._curves: dict[str, panels.Curve] = {}
         self._status = {"tone": "idle", "text": "idle"}
-        self._pictured: Any = None
+        self._run: str | None = None
+        """trainer0's meter takes a new name for each job."""
+        self._ended = self._stepped = False
+        self._times: dict[str, Any] | None = None
         self.observe(lambda _: self._publish(), ["kind", "tensor", "since_edit"])
         self.refresh()
         self._poller.start()
@@ -70,77 +79,68 @@ class TrafficView(LiveWidget):
         with self._lock:
             try:
                 cluster = reachable(self._cluster)
-                busy = bool(cluster.running)
+                activity = "live" if cluster.running else "idle"
                 self._traffic = self._feed.poll()
                 self._clock.update(self._traffic)
-                logs = cluster.logs(self._job) if self._job in cluster.jobs() else None
+                self._times = panels.times(cluster.recent_profile()) if self._stepped else None
+                self._status = {"tone": activity, "text": activity}
             except UNREACHABLE as error:
-                self._status = {
-                    "tone": "offline",
-                    "text": reason(error),
-                }
-            else:
-                self._status = {
-                    "tone": "live" if busy else "idle",
-                    "text": "live" if busy else "idle",
-                }
-                if logs is not None:
-                    shown = list(logs.items())[:_MOST_CURVES]
-                    self._curves = {name: panels.thin(*curve) for name, curve in shown}
+                self._status = {"tone": "offline", "text": reason(error)}
             self._publish()
 
     def figure(self) -> Figure:
         """The same panels as a matplotlib figure."""
-        with self._lock:
-            traffic = panels.narrow(self._traffic, self.kind, self.tensor)
-            curves = [
-                ("step time (ms), running median", self._clock.curve()),
-                *self._curves.items(),
-            ][:3]
-        figure = Figure(figsize=(10, 6), layout="constrained")
-        grid = figure.add_gridspec(2, 1)
-        above, below = (figure.add_subfigure(half) for half in (grid[0], grid[1]))
-        window = panels.since_last_edit(traffic) if self.since_edit else traffic
-        bars, matrix = above.subplots(1, 2, width_ratios=(3, 2))
-        window.plot(bars)
-        window.matrix(matrix)
-        for ax, (name, curve) in zip(
-            below.subplots(1, len(curves), squeeze=False)[0], curves, strict=True
-        ):
-            ax.plot(curve["x"], curve["y"], color=COLOURS["parameter"], linewidth=1.2)
-            ax.set_title(name, loc="left", fontsize=10, parse_math=False)
-            ax.set_xlabel("step; dashed lines are plan edits" if traffic.marks else "step")
-            ax.spines[["top", "right"]].set_visible(False)
-            for mark in traffic.marks:
-                ax.axvline(mark.step, color="grey", linestyle="--", linewidth=0.8)
-        return figure
+        return self._draw()
 
     def close(self) -> None:
         """Stop polling, and leave a picture of the latest figures in the view's place."""
-        if self._poller.is_alive() and not self._closed.is_set():
+        if not self._closed.is_set():
             self.refresh()
         super().close()
 
     def _fetch(self, cursors: dict[str, Any]) -> Any:
-        return reachable(self._cluster).ask(requests.traffic, cursors, on="*").values()
+        """The meters' reports. The curves come with them, so that both are of one run."""
+        answers = reachable(self._cluster).ask(watching.latest_run, self._job, cursors, on="*")
+        if (run := answers["trainer0"].report.cursor[0]) != self._run:
+            self._run, self._clock, self._curves = run, panels.StepClock(), {}
+        logs = [answer.logged for answer in answers.values() if answer.logged is not None]
+        self._ended = not logs and bool(self._curves)
+        self._stepped = answers["trainer0"].step != 0  # or the latest steps are an earlier job's
+        if logs:
+            self._curves = panels.logged_curves(logs, _MOST_CURVES)
+        return [answer.report for answer in answers.values()]
 
-    def _poll(self) -> None:
+    def _poll(self) -> float:
+        started = time.thread_time()
         self.refresh()
-        # Drawing is slow, so the saved picture waits for the workers to rest.
-        latest = self._traffic.steps, self.kind, self.tensor, self.since_edit
-        if self._status["tone"] != "live" and latest != self._pictured:
-            self._pictured = latest
-            self._update_pictures()
+        return min(_LONGEST_REST, _REST_PER_WORK * (time.thread_time() - started)) - 1
+
+    def _windows(self) -> tuple[Traffic, Traffic]:
+        """What passes the filters, and the part of it that the totals count."""
+        traffic = panels.narrow(self._traffic, self.kind, self.tensor)
+        return traffic, panels.since_last_edit(traffic) if self.since_edit else traffic
+
+    def _draw(self) -> Figure:
+        with self._lock:
+            window, state = self._windows()[1], self.state
+        return picture.draw(window, state)
+
+    def _pictured(self) -> tuple[Any, bool]:
+        state = self.state
+        return state, state["status"]["tone"] == "live"
 
     def _publish(self) -> None:
         with self._lock:
-            whole = self._traffic
-            traffic = panels.narrow(whole, self.kind, self.tensor)
-            window = panels.since_last_edit(traffic) if self.since_edit else traffic
+            whole, (traffic, window) = self._traffic, self._windows()
+            complete_before = whole.steps.stop - 1
+            ended = f"Job {self._job!r} has ended. These are its last curves."
             self.state = {
                 "status": self._status,
                 **panels.totals(window),
-                "timeline": panels.timeline(traffic, whole.steps.stop - 1),
+                "timeline": panels.timeline(traffic, complete_before),
+                "last_step_bytes": panels.bytes_of_step(traffic, complete_before - 1),
+                "ended": ended if self._ended else None,
+                "times": self._times,
                 "step_time": self._clock.curve(),
                 "curves": list(self._curves.items()),
                 "marks": [[int(mark.step), mark.text] for mark in whole.marks],
