@@ -8,7 +8,7 @@ from operator import attrgetter, itemgetter
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils import stateless
 
 Hook = Callable[[Tensor], None]
@@ -111,6 +111,11 @@ def may_change_or_alias(op: Any) -> bool:
 
 module_tables = itemgetter("_parameters", "_modules")
 """From ``vars(module)``, the dicts that hold its own parameters and its children."""
+
+
+def persistent_buffers(module: nn.Module) -> set[str]:
+    """The names of the module's own buffers that are in its ``state_dict``."""
+    return set(module._buffers.keys()) - module._non_persistent_buffers_set
 
 
 def in_functional_call() -> bool:

@@ -28,6 +28,9 @@ class Backward:
         """A bit for each slot that has had a gradient since the last reduction."""
         self._running = self._deferred = False
         self._brackets: list[HookBracket] = []
+        self._awaited = False
+        """Whether a forward has trained since the last backward, after which DDP syncs buffers."""
+        self._sync_buffers = Service(state.uid, self._serve_buffers, Priority.RESULT)
         self._reduce = Service(state.uid, self._serve, Priority.REDUCE)
 
     def install(self) -> None:
@@ -57,6 +60,21 @@ class Backward:
             self.arrived(slot)
             self._mesh_store.add_joined(slot, grad, self._state.sync)
 
+    def before_forward(self) -> None:
+        """DDP also copies trainer0's buffers between two forwards that share a backward."""
+        state = self._state
+        trains = torch.is_grad_enabled() and state.model.training
+        awaited, self._awaited = self._awaited, trains and state.sync
+        if awaited and trains and state.lockstep and self._buffers.have_changed():
+            what = f"copying the buffers of job {state.name!r}"
+            self._sync_buffers.request(what=what, note=self._buffers.signature())
+        self._buffers.apply()
+
+    def _serve_buffers(self, request: Request) -> None:
+        """A trainer that is alone keeps its own, as one that calls DDP's ``module`` does."""
+        if request.notes is not None and len(set(request.notes)) == 1:
+            self._buffers.broadcast("forward")
+
     def reduce_deferred(self) -> None:
         """Reduce the gradients that `Job.no_sync` has left on this trainer."""
         if self._deferred and not autograd.in_backward():
@@ -73,7 +91,7 @@ class Backward:
 
     def reset(self) -> None:
         self._used, self._running, self._deferred = 0, False, False
-        self._state.unsynced = 0
+        self._state.unsynced, self._awaited = 0, False
         self._drop_untaken()
         self.gradients.forget()
 
@@ -113,7 +131,7 @@ class Backward:
                 self._mesh_store.add_grad(slot, None, self._state.sync)
 
     def _end(self) -> None:
-        self._running = False
+        self._running = self._awaited = False
         graphs.forget(self._state.uid)
         if self._state.sync:
             self._finish()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from nbdist import comm
-from nbdist._torch import autograd, dynamo
+from nbdist._torch import autograd, dynamo, tensors
 from nbdist.traffic import Label
 
 
@@ -30,6 +30,7 @@ class Buffers:
 
     def __init__(self, model: nn.Module) -> None:
         self._received: list[_Received] = []
+        self._first: dict[str, Tensor] = {}
         self.find(model)
 
     def find(self, model: nn.Module) -> None:
@@ -41,6 +42,19 @@ class Buffers:
             if not getattr(module, "_nbdist_table", False)
             for name in autograd.own_buffers(module).keys()  # noqa: SIM118 (TorchScript's is no dict)
         ]
+        # Batch statistics are not read in training, and what is not saved is a constant or a cache.
+        self._stateful = {
+            f"{prefix}.{name}".lstrip(".")
+            for prefix, module in modules
+            if not hasattr(module, "track_running_stats")
+            for name in tensors.persistent_buffers(module)
+        }
+
+    def have_changed(self) -> bool:
+        """Whether a buffer that a forward may read differs from what trainer0 last sent."""
+        now = self.named() if self._first else {}
+        pairs = [(now[name].reshape(-1), old) for name, old in self._first.items() if name in now]
+        return any(new.device != old.device or not torch.equal(new, old) for new, old in pairs)
 
     def named(self) -> dict[str, Tensor]:
         found = ((path, owner.get(name)) for path, owner, name in self._places)
@@ -59,7 +73,7 @@ class Buffers:
         kinds: dict[tuple[torch.dtype, torch.device], dict[str, Tensor]] = {}
         for name, buffer in self.named().items() if group.size > 1 else ():
             kinds.setdefault((buffer.dtype, buffer.device), {})[name] = buffer
-        self._received = []
+        self._received, self._first = [], {}
         for named in kinds.values():
             buffers = list(named.values())
             own = _flat(buffers)
@@ -101,5 +115,5 @@ def _is_intact(buffer: Tensor, version: int, own: Tensor) -> bool:
     return alike and autograd.version(buffer) == version
 
 
-def _flat(tensors: list[Tensor]) -> Tensor:
-    return torch.cat([tensor.reshape(-1) for tensor in tensors])
+def _flat(parts: list[Tensor]) -> Tensor:
+    return torch.cat([tensor.reshape(-1) for tensor in parts])

@@ -240,7 +240,8 @@ class Job:
         if self.closed:
             return
         self.state.run_after_step()
-        self.mover.quiesce()
+        with self.adopter.closing():
+            self.mover.quiesce()
         dense = [slot for slot in self.state.intercepted if slot.info.kind != "table"]
         for slot in self.state.intercepted:
             if slot.info.kind == "table":

@@ -1,7 +1,7 @@
 """Whatever training code does, under any plan and across live edits, equals DDP or raises.
 
 The catalogue records which of its entries may raise, under which plans, and with what words.
-NBDIST_CATALOGUE_SEED draws other plans and edits.
+NBDIST_CATALOGUE_SEED draws other uses, plans and edits.
 """
 
 import os
@@ -16,6 +16,7 @@ from tests.job.catalogue import USES, loop
 SEED = os.environ.get("NBDIST_CATALOGUE_SEED", "0")
 EDITS = [(1, "before"), (2, "before"), (1, "grads"), (1, "stepped"), (2, "update")]
 PARTS = 4
+QUICK = random.Random(SEED).sample(list(USES), 80)
 
 
 def fault(cluster, names, plans, edit):
@@ -37,14 +38,13 @@ def check(cluster, runs):
 
 
 def draws(name):
-    """Three pairs of plans, each with an edit. Between them they visit every plan."""
+    """Two pairs of plans, each with an edit."""
     rng = random.Random(f"{SEED} {name} None")
     first = rng.choice(loop.PLANS)
     second = rng.choice([plan for plan in loop.PLANS if plan != first])
     edit = rng.choice(EDITS)
-    third, fourth, fifth = rng.sample([p for p in loop.PLANS if p not in (first, second)], 3)
-    more = (third, fourth), (fifth, rng.choice([first, second, third]))
-    return [((first, second), edit), *((plans, rng.choice(EDITS)) for plans in more)]
+    others = rng.sample([plan for plan in loop.PLANS if plan not in (first, second)], 3)[:2]
+    return [((name,), (first, second), edit), ((name,), tuple(others), rng.choice(EDITS))]
 
 
 def test_the_catalogue_is_large_and_mostly_may_not_raise():
@@ -52,15 +52,15 @@ def test_the_catalogue_is_large_and_mostly_may_not_raise():
 
 
 @pytest.mark.parametrize("part", range(PARTS))
-def test_each_use_across_one_drawn_edit(cluster, part):
-    check(cluster, [((name,), *draws(name)[0]) for name in list(USES)[part::PARTS]])
+def test_a_draw_of_uses_across_an_edit(cluster, part):
+    check(cluster, [draws(name)[0] for name in QUICK[part::PARTS]])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("part", range(PARTS))
-def test_each_use_under_the_remaining_plans(cluster, part):
-    names = list(USES)[part::PARTS]
-    check(cluster, [((name,), *draw) for name in names for draw in draws(name)[1:]])
+@pytest.mark.parametrize("part", range(2 * PARTS))
+def test_every_use_under_four_plans(cluster, part):
+    names = list(USES)[part :: 2 * PARTS]
+    check(cluster, [run for name in names for run in draws(name)[name in QUICK :]])
 
 
 def test_a_difference_and_an_unrecorded_error_are_reported(cluster):

@@ -65,6 +65,13 @@ def test_a_bracket_stays_around_hooks_of_any_age():
     assert order == ["(", "early", "late", ")", ")"]
 
 
+def test_persistent_buffers_are_told_apart():
+    module = nn.Module()
+    module.register_buffer("saved", torch.ones(1))
+    module.register_buffer("cache", torch.ones(1), persistent=False)
+    assert tensors.persistent_buffers(module) == {"saved"}
+
+
 def test_module_tables_and_functional_calls_are_seen():
     module, inside = nn.Linear(1, 1), []
     assert tensors.module_tables(vars(module)) == (dict(module.named_parameters()), {})

@@ -111,6 +111,21 @@ class RebuildsAParameterInForward:
         return x * old
 
 
+@use
+class ACodebookIsUpdatedByTwoForwards:
+    def build(self, r):
+        r.model.register_buffer("codebook", r.model.norm.bias.new_ones(6))
+
+    @staticmethod
+    def forward(model, x):
+        scaled = x * model.codebook.clone()
+        model.codebook.data.lerp_(x.detach().mean(0), 0.5)
+        return scaled
+
+    def loss(self, r):
+        return r.loss(1)
+
+
 # After distribute
 
 
