@@ -80,6 +80,9 @@ class Buffers:
             first = torch.empty_like(own) if group.rank != root else own
             label = Label("other", phase, tuple((name, b.nbytes) for name, b in named.items()))
             group.broadcast(first, root, label).wait()
+            if first.is_floating_point() and not self._stateful.isdisjoint(named):
+                parts = zip(named, first.split([b.numel() for b in buffers]), strict=True)
+                self._first |= {name: part for name, part in parts if name in self._stateful}
             if group.rank != root:
                 versions = list(map(autograd.version, buffers))
                 sizes = [buffer.numel() for buffer in buffers]

@@ -343,7 +343,7 @@ class Job:
         self.model_axes.behind = self.adopter.before_forward(trains)
         if self.state.join is not None:
             self.state.join.start_forward()
-        self.buffers.apply()
+        self.backward.before_forward()
         self.unsharded.write_back()
         self.kept.optimizer_state.write_back()
         for store in self.state.stores:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from nbdist._torch import tracing
 from nbdist._torch.tensors import storage_users
+from nbdist.sharding import views
 from nbdist.spmd.graph import Graph, GraphNode, GraphSource, Meta, Op
 
 Run = Callable[[Graph, Mapping[int, Tensor]], Sequence[Tensor]]
@@ -169,7 +170,11 @@ class Tape:
         for value, real in zip(outputs, run(graph, inputs), strict=True):
             reals[value] = _with_strides(real, graph.metas[value].strides)
         for value, pending in live.items():
-            tracing.become(pending, _compute(value, graph, reals))
+            real = _compute(value, graph, reals)
+            owner = getattr(real, "_nbdist_owner", None)
+            tracing.become(pending, real)
+            if owner is not None:  # it is a view of a gathered parameter
+                views.mark(pending, pending, owner)
             del pending._nbdist_value
             reals[value] = pending
             if graph.metas[value].requires_grad and value in graph.differentiated:

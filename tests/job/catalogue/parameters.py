@@ -425,7 +425,7 @@ def forward_uses_detached_weights(model, x):
 @at("forward")
 def forward_reduces_an_input_between_two_uses(model, x):
     scale = x.detach().mean(0).clone()
-    first = model.a(scale)
+    first = F.linear(scale, model.a.weight.detach())
     dist.all_reduce(scale.view(-1))
     return x + model.b(first * model.a(scale))
 
