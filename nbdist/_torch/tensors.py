@@ -167,3 +167,11 @@ class HookBracket(OrderedDict[Any, Hook]):
             self._before(leaf)
         for hook in list(self.earlier.values()):
             hook(leaf)
+
+
+def called_by(method: str, depth: int) -> bool:
+    """Whether the frame ``depth`` calls up runs this method of `torch.nn.Module`."""
+    frame = sys._getframe(1)
+    for _ in range(depth - 1):
+        frame = frame.f_back or frame
+    return frame.f_code is getattr(torch.nn.Module, method).__code__

@@ -50,6 +50,8 @@ def distribute(
     _check_arguments(model, name)
     found, traced = survey(model, checked_optimizers(model, optimizer)), outline(example)
     first = target(found, plan, comm.world().workers, None)
+    for old in registry.open_jobs():
+        old.lazy_entries.gather_held()
     uid = _agree(name, found, first)
     if traced is not None:
         traced = completing.choose_example(traced)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from nbdist._torch import dynamo
 from nbdist.job import compiling
+from nbdist.job.lazy_entries import LazyEntries
 from nbdist.sharding import parameter, views
 from nbdist.sharding.gradient import Gradients
 from nbdist.sharding.precision import CastOf, overwritten
@@ -26,6 +27,7 @@ class SlotHandler:
     gradients: Gradients
     is_partitioned: Callable[[], bool]
     """Whether the model's forward runs split along a model axis."""
+    lazy_entries: LazyEntries
     slot: Slot
 
     def whole(self) -> Tensor:
@@ -50,6 +52,25 @@ class SlotHandler:
             value = self.whole()
             views.mark(value, value, self)
         return value
+
+    def state_dict_entry(self) -> Tensor:
+        slot = self.slot
+        if self.in_pass() or self.unsharded.pinned or slot.info.kind == "table":
+            return self.data()
+        if slot.param.requires_grad:
+            return self._read_alone()
+        self.state.check_open()
+        return self.lazy_entries.make(slot, self._read_alone, slot.store is self.state.stores[0])
+
+    def _read_alone(self) -> Tensor:
+        """As `whole`, but the rest of its bucket stays where it is."""
+        slot = self.slot
+        if not isinstance(slot.param, parameter.Intercepted):
+            return slot.param.detach()
+        self.state.check_open()
+        if (kept := self.unsharded.get(slot, watch=True)) is not None:
+            return kept
+        return self.unsharded.load(slot, slot.store.read_once, self._write, watch=True)
 
     def in_pass(self) -> bool:
         return self.state.phase is not None

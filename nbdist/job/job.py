@@ -21,6 +21,7 @@ from nbdist.job.forward import Forward
 from nbdist.job.handler import SlotHandler
 from nbdist.job.joining import Join
 from nbdist.job.kept import KeptAliases
+from nbdist.job.lazy_entries import LazyEntries
 from nbdist.job.log import Log
 from nbdist.job.model_axes import ModelAxes
 from nbdist.job.moves import Mover
@@ -80,7 +81,8 @@ class Job:
             self.stepper = Stepper(
                 state, mesh_store, unsharded, self.agreement, kept, self._reaches, *hooks
             )
-        handler_for = partial(SlotHandler, state, unsharded, self.gradients, axes.is_active)
+        self.lazy_entries = lazy = LazyEntries(uid)
+        handler_for = partial(SlotHandler, state, unsharded, self.gradients, axes.is_active, lazy)
         callbacks = self._store_for, handler_for, self._quiesce, self._rehook
         self.mover = Mover(state, self.agreement, kept, first, *callbacks)
         self.adopter = Adopter(

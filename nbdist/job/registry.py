@@ -59,6 +59,7 @@ def settle() -> None:
     """*Together.* End a cell, serving any trainer that still reads sharded tensors."""
     jobs = open_jobs()
     for job in jobs:
+        job.lazy_entries.gather_held()
         job.unsharded.write_back()
     if any(job.state.intercepted and job.state.lockstep for job in jobs):
         coordinator.together("the end of the cell")

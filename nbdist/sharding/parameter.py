@@ -56,6 +56,7 @@ class ParameterHandler(views.ViewOwner, Protocol):
 
     def whole(self) -> Tensor: ...
     def data(self) -> Tensor: ...
+    def state_dict_entry(self) -> Tensor: ...
     def in_pass(self) -> bool: ...
     def cast_dtype(self) -> torch.dtype | None: ...
     def assign(self, value: Tensor) -> None: ...
@@ -197,7 +198,7 @@ def rebinds(func: Any) -> bool:
 
 @lru_cache(maxsize=4096)
 def _is_special(func: Any) -> bool:
-    named = name_of(func) in {*_CONVERTING, "view_as", "expand_as"}
+    named = name_of(func) in {*_CONVERTING, "view_as", "expand_as", "detach"}
     return named or rebinds(func) or func in views.ESCAPES or _is_collective(func)
 
 
@@ -336,6 +337,8 @@ def _special(func: Any, args: Any, kwargs: Any) -> Any:
         return NotImplemented
     if rebinds(func):
         return rebind(func, args, kwargs)
+    if name_of(func) == "detach" and tensors.called_by("_save_to_state_dict", 3):
+        return param._nbdist_handler.state_dict_entry()
     if func in views.ESCAPES:
         with torch.set_grad_enabled(param.requires_grad):  # type: ignore[attr-defined]
             value = whole(param)
@@ -429,6 +432,8 @@ def fill(slot: Slot, value: Tensor, grad: Tensor | None) -> None:
         if isinstance(param, Intercepted):  # a table has given its anchor another class by now
             param.__class__ = param._nbdist_class
         _switch(slot, other)
+    elif param.untyped_storage().nbytes() < param.nbytes:  # a placeholder, for a loaded weight
+        param.data = value
     elif value.data_ptr() != param.data_ptr():
         param.data.copy_(value)
     if slot.info.kind != "table":
