@@ -1,4 +1,4 @@
-"""How a trainer calls the parts of tensors that a worker holds: dense blocks, or a table's shard.
+"""How a trainer calls the blocks that a worker holds.
 
 The hosted object has the methods ``tell`` and ``ask``. Each takes a list of requests.
 """
@@ -72,7 +72,7 @@ class Route:
 
 
 class Part(NamedTuple):
-    """One block or shard of the tensor ``name``. ``key`` names it on its worker."""
+    """One block of the tensor ``name``. ``key`` names it on its worker."""
 
     route: Route
     key: str
