@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nbdist import spmd
-from nbdist._torch import autograd
+from nbdist._torch import autograd, tensors
 from nbdist._torch.compiler import CompileScope
 from nbdist.job.survey import Target
 from nbdist.sharding import coordinator, parameter
@@ -89,6 +89,7 @@ class ModelAxes:
             if self._target.completion is None:
                 self._complete()
                 return self.start_forward()
+            self._check_nodes()
             resolved, completion = self._target.resolved, self._target.completion
             buckets = self._store.buckets
             self.executor = spmd.Executor(
@@ -101,6 +102,16 @@ class ModelAxes:
                 buckets=buckets.tiles if buckets.reshards_after_forward else None,
             )
         return self.executor
+
+    def _check_nodes(self) -> None:
+        """A program's gradients go to leaves of its own."""
+        with autograd.unintercepted():
+            held = [s.name for s in self._state.slots if tensors.has_held_accumulator(s.param)]
+        if held:
+            raise RuntimeError(
+                f"Your code holds the AccumulateGrad node of {held[0]}, which a model axis passes "
+                "by. Use the parameter's register_hook() or register_post_accumulate_grad_hook()."
+            )
 
     def _serve_start(self, request: Request) -> list[Any] | None:
         return request.notes
