@@ -85,6 +85,7 @@ class KeptAliases:
         self.optimizer_state.refresh()
         if due:
             self._wait.request(what=f"refreshing kept tensors of job {self._state.name!r}")
+            self._mesh_store.gatherer.free_all()  # or those that served would next gather alone
         self._count(outdated)
 
     def check_move(self, changing: Collection[Slot]) -> None:
@@ -99,7 +100,13 @@ class KeptAliases:
                     "the parameter's register_hook() or register_post_accumulate_grad_hook()."
                 )
 
-    def before_move(self, slots: Collection[Slot], loading: bool) -> _Moving:
+    def aliased(self, slots: Collection[Slot]) -> list[Slot]:
+        """The plain ones whose memory code shares. Ask before staging, whose sends hold it too."""
+        plain = [slot for slot in slots if not slot.intercepted and slot.info.kind != "table"]
+        with autograd.unintercepted():
+            return [slot for slot in plain if autograd.is_aliased(slot.param)]
+
+    def before_move(self, slots: Collection[Slot], aliased: list[Slot], loading: bool) -> _Moving:
         """If ``loading``, the slots get new values."""
         plain = [slot for slot in slots if not slot.intercepted and slot.info.kind != "table"]
         every = (slot.param.grad for slot in self._state.slots if not slot.intercepted)
@@ -109,7 +116,7 @@ class KeptAliases:
             slots,
             loading,
             {slot for slot in slots if loading or slot.placement is None},
-            {slot: slot.param.data for slot in plain},
+            {slot: slot.param.data for slot in aliased},
             {slot: _held_grad(slot.param.grad, shared) for slot in plain},
         )
 

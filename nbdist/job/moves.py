@@ -67,6 +67,7 @@ class Mover:
         self._kept.check_move(
             [s for s in stores if s.intercepted == _is_plain(placements[s.name], resolved.mesh)]
         )
+        aliased = self._kept.aliased(stores)
         try:
             with torch.inference_mode(False), torch.no_grad():
                 specs = specs_of(list(stores), lambda slot: source or slot.store)
@@ -82,16 +83,17 @@ class Mover:
         fresh = source is not None or any(slot.placement is None for slot in stores)
 
         def switch() -> None:
-            self._switch(target, stores, source is not None)
+            before = self._kept.before_move(stores, aliased, source is not None)
+            self._switch(target, stores)
+            self._kept.after_move(before)
             then()
 
         self._agreement.commit(f"a change of plan for job {state.name!r}", torch.no_grad()(switch))
         if fresh:
             self._kept.refresh(everyone=True)
 
-    def _switch(self, target: Target, stores: dict[Slot, Store], loading: bool) -> None:
+    def _switch(self, target: Target, stores: dict[Slot, Store]) -> None:
         state = self._state
-        before = self._kept.before_move(stores, loading)
         for slot in state.slots:
             precision.stop_casting(slot.param)
             slot.follow(target.resolved.plan)
@@ -113,7 +115,6 @@ class Mover:
         for store in state.stores:
             store.arrange(target.resolved)
         self._rehook(target)
-        self._kept.after_move(before)
 
 
 def _is_plain(placement: Placement, mesh: Mesh) -> bool:
