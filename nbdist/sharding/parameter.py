@@ -345,6 +345,8 @@ def _special(func: Any, args: Any, kwargs: Any) -> Any:
         param._nbdist_handler.watch()
         return func(value, *args[1:], **kwargs)
     if name_of(func) in ("view_as", "expand_as") and len(args) == 2 and args[1] is param:
+        if not param._nbdist_handler.in_pass():
+            param._nbdist_handler.check_in_graph()
         with autograd.unintercepted():  # the way to find a leaf's AccumulateGrad node
             return func(*args)
     if not param._nbdist_handler.in_pass() and converts_nothing(func, args, kwargs):
