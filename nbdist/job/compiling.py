@@ -8,7 +8,7 @@ as always, and the executor compiles its programs.
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 import torch
@@ -31,6 +31,15 @@ _UNTRACED = tuple(
 """A compiled training step runs hooks from these in its backward and in the optimizer's step."""
 
 
+class _Lent(NamedTuple):
+    """A gathered value that stands in a module's table of parameters."""
+
+    table: dict[str, Any]
+    name: str
+    value: Tensor
+    param: Tensor
+
+
 class _Compilations(WeakSet["Compilation"]):
     """Of all of this trainer's jobs."""
 
@@ -46,6 +55,7 @@ class Compilation:
         self._undo: dict[nn.Module, Callable[[], None]] = {}
         self.used: dict[nn.Module, Compiler | None] = {}
         """What compiled each region's latest forward, and so must compile its recomputation."""
+        self._lent: list[_Lent] = []
         dynamo.divert(_taker, _UNTRACED)
         runtime.state(_Compilations).add(self)
 
@@ -63,6 +73,11 @@ class Compilation:
         for module in modules:
             if dynamo.options_of(getattr(module, "forward", None)):
                 self._cut(module)
+
+    def reset(self) -> None:
+        """After a recovery. An interrupt may have struck while a region was being left."""
+        self._take_back(0)
+        self.scope.current = self._state.saved_together = None
 
     def remove(self) -> None:
         if self.used:
@@ -138,18 +153,24 @@ class Compilation:
                 slot.param._nbdist_handler.watch()  # type: ignore[attr-defined]
                 addresses[slot] = value.data_ptr()
 
+        outer = len(self._lent)
         try:
             for table, name, slot in swapped:
+                self._lent.append(_Lent(table, name, values[slot], slot.param))
                 table[name] = values[slot]
             with saved.together(self._state):
                 return function((region.module.forward, args, kwargs), watch)
         finally:
-            for table, name, slot in swapped:
-                if table.get(name) is values[slot]:
-                    table[name] = slot.param
+            self._take_back(outer)
             for slot, address in addresses.items():
                 if values[slot].data_ptr() != address:
                     slot.param.data = values[slot].detach()
+
+    def _take_back(self, keep: int) -> None:
+        for table, name, value, param in self._lent[keep:]:
+            if table.get(name) is value:
+                table[name] = param
+        del self._lent[keep:]
 
 
 def compiled_names(model: nn.Module) -> tuple[str, ...]:

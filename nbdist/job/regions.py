@@ -93,7 +93,8 @@ def _is_block(module: nn.Module) -> bool:
 
 
 def _why_eager(module: Any) -> str | None:
-    if getattr(module, "_nbdist_table", False):
+    tables = (module, *module.children()) if getattr(type(module), "_nbdist_eager", False) else ()
+    if any(getattr(one, "_nbdist_table", False) for one in tables):
         return "a dynamic table is looked up by the host"
     if hasattr(module, "_nbdist_home") or type(module.forward).__module__.startswith("nbdist."):
         return "a remote module computes on another worker"

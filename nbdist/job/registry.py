@@ -118,6 +118,7 @@ def _recover_job(job: Job, replaced: frozenset[str]) -> None:
         return
     job.backward.reset()
     job.forward.reset()
+    job.compilation.reset()
     if job.stepper:
         job.stepper.recover()
     for store in job.state.stores:

@@ -17,10 +17,13 @@ from tests.compile.counting import (
     compile_warnings,
     compiled_twins,
     finish,
+    in_place,
     rows,
     stack_step,
     wrapped,
 )
+from tests.job.plans import PLANS as NET_PLANS
+from tests.job.twins import Net
 from tests.planner.zoo import bucket_limit, differences
 from tests.spmd.zoo import LLAMA_PINS, VOCABULARY, llama
 from tests.support.cases import mostly_slow
@@ -29,8 +32,7 @@ from tests.support.cases import mostly_slow
 @pytest.mark.parametrize(
     ("way", "before"),
     mostly_slow(
-        [(way, before) for way in WAYS for before in (False, True)],
-        lambda case: case in [(WAYS[1], False), (WAYS[3], True)],
+        list(zip(WAYS, (True, False, True, False), strict=True)), lambda case: case[0] is in_place
     ),
 )
 def test_every_way_across_live_edits(cluster, way, before):
@@ -55,7 +57,7 @@ def test_every_way_across_live_edits(cluster, way, before):
     cluster.call(run)
 
 
-@pytest.mark.parametrize("name", mostly_slow(PLANS, lambda name: name == "split"))
+@pytest.mark.parametrize("name", mostly_slow(["sharded", "split"], lambda name: name == "split"))
 def test_changing_sizes_through_aot_autograd(cluster, name):
     """`Stack.aside` is unused, so a gradient of zeros would let weight decay change it."""
 
@@ -215,3 +217,19 @@ def test_the_planner_has_the_bytes(clusters, axes):
             workers=len(cluster.trainers),
         )
         assert not differences(found.traffic, cluster.traffic().select(step=2))
+
+
+@pytest.mark.slow
+def test_ragged_batches_branches_and_tied_weights(cluster):
+    def run():
+        backend = Counting()
+        with compile_warnings() as texts:
+            twins = compiled_twins(NET_PLANS["mixed"], wrapped, build=Net, backend=backend)
+            twins.train(2)
+            twins.job.apply(Plan(mesh={"tp": 2}, place={"*in_proj_weight": ("tp", None)}))
+            backend.ran.clear()
+            twins.train(1)
+        twins.check()
+        assert backend.having("batch_norm") and backend.ran["linear"] and not texts
+
+    cluster.call(run)

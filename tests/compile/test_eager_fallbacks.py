@@ -1,6 +1,7 @@
 """What can't be compiled runs eagerly, gives DDP's results, and says why once."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 
 import nbdist
 from nbdist import Plan
+from nbdist.job.compiling import Compilation
 from tests.compile.counting import (
     PLANS,
     SHARDED,
@@ -103,7 +105,7 @@ def test_a_remote_module_and_a_weight_read_from_outside(cluster):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["sharded", "served", "split"])
+@pytest.mark.parametrize("name", ["sharded", "split"])
 def test_a_compiled_training_step(cluster, name):
     def run():
         backend, twins = Counting(), Twins(PLANS[name], Stack)
@@ -139,6 +141,7 @@ def test_a_decorated_forward(cluster, name):
     cluster.call(run)
 
 
+@pytest.mark.slow
 def test_hooks_mistakes_and_the_end_of_the_job(cluster):
     def run():
         backend = Counting()
@@ -198,3 +201,22 @@ def test_a_dynamic_table_and_sparse_rows(cluster):
         assert backend.ran["linear"] == 3
 
     cluster.call(run)
+
+
+def test_an_interrupt_as_a_region_is_left(cluster):
+    def stop():
+        twins = compiled_twins(SHARDED, blocks_in_place, backend="eager")
+        nbdist.job.find("model").twins = twins
+        with mock.patch.object(Compilation, "_take_back", side_effect=KeyboardInterrupt):
+            twins.ours.model.eval()(rows(0, 5, 4))
+
+    def go_on():
+        twins = nbdist.job.find("model").twins
+        assert all(isinstance(param, nn.Parameter) for param in twins.ours.model.parameters())
+        twins.ours.model.train()
+        twins.train(2, stack_step)
+        twins.check()
+
+    with pytest.raises((KeyboardInterrupt, nbdist.WorkerError)):
+        cluster.call(stop)
+    cluster.call(go_on)

@@ -18,6 +18,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from nbdist import comm
+from nbdist._torch import dynamo
 from nbdist.checkpoint import contents
 from nbdist.checkpoint.folder import CheckpointError
 from nbdist.checkpoint.pretrained.files import ADAPTER, INDEX, WEIGHTS, shards_in
@@ -41,7 +42,8 @@ def save(job: JobState, folder: str | PathLike[str]) -> None:
     coordinator.together(what)
     try:
         if comm.world().rank == 0:
-            _write(job, path)
+            with dynamo.originals(job.model):
+                _write(job, path)
     except comm.Aborted:
         raise
     except Exception as error:
