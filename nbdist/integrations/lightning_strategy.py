@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -36,6 +37,7 @@ class LightningStrategy(DDPStrategy):
             None keeps the plan of a module that is distributed, and otherwise replicates.
         name: The job's name.
         example: One trainer's training batch, to complete a plan with model axes from.
+        weights: Pretrained weights, as for `distribute`.
         state_dict_type: "full" saves Lightning's usual file, which trainer0 gathers. "sharded"
             saves a folder, which each process writes its part of. Either loads under any plan.
     """
@@ -48,6 +50,7 @@ class LightningStrategy(DDPStrategy):
         *,
         name: str = "model",
         example: Any = None,
+        weights: Any = None,
         state_dict_type: Literal["full", "sharded"] = "full",
     ) -> None:
         if state_dict_type not in ("full", "sharded"):
@@ -57,7 +60,7 @@ class LightningStrategy(DDPStrategy):
             parallel_devices=[world.device] * len(world.trainers),
             cluster_environment=TorchElasticEnvironment(),
         )
-        self._plan, self._name, self._example = plan, name, example
+        self._plan, self._name, self._example, self._weights = plan, name, example, weights
         self._sharded = state_dict_type == "sharded"
         self._job: Job | None = None
         self._after_setup: list[Callable[[], object]] | None = None
@@ -96,6 +99,8 @@ class LightningStrategy(DDPStrategy):
             self.setup_optimizers(trainer)
         self.setup_precision_plugin()
         job = self._distribute(self.optimizers if fitting else None)
+        if job is not self._job:
+            job.on_detach.append(partial(lightning_steps.remove, module))
         self._job = job
         lightning_steps.install(module)
         self.model_to_device()  # for its metrics, which Lightning moves to the CPU after each run
@@ -115,11 +120,12 @@ class LightningStrategy(DDPStrategy):
         """The plan and the weights are for the first time. Later runs keep the edits since."""
         module, job = self._module, job_of(self._module)
         known = self._job is not None and self._job.model is module
+        weights = None if known else self._weights
         if job is not None and (known or self._plan is None):
             plan = job.plan
         else:
             plan = self._plan(module) if callable(self._plan) else self._plan
-        if job is not None and optimizers in (None, list(job.optimizers)):
+        if job is not None and weights is None and optimizers in (None, list(job.optimizers)):
             if plan is not job.plan:
                 job.apply(plan)
             return job
@@ -129,7 +135,7 @@ class LightningStrategy(DDPStrategy):
             indexed = is_param_in_hook_signature(module.training_step, "batch_idx", min_args=2)
             example = lightning_steps.example(*([batch, 0] if indexed else [batch]))
         lightning_steps.install(module)  # for tracing the example
-        return distribute(module, optimizers or None, plan, self._name, example)
+        return distribute(module, optimizers or None, plan, self._name, example, weights=weights)
 
     # Steps
 

@@ -32,6 +32,7 @@ def distribute_trainer(
     *,
     name: str = "model",
     example: Any = None,
+    weights: Any = None,
 ) -> Job:
     """Distribute the model and the optimizer of a ``transformers.Trainer``, in place of its DDP.
 
@@ -54,17 +55,17 @@ def distribute_trainer(
         model.to(comm.world().device)
     trainer.create_optimizer()
     trainer.model_wrapped, trainer.optimizer = model, _unwrapped(trainer.optimizer)
-    if job and job.name == name and job.optimizer is trainer.optimizer:
+    if job and weights is None and job.name == name and job.optimizer is trainer.optimizer:
         job.apply(plan)
         return job
-    return distribute(model, trainer.optimizer, plan, name, example)
+    return distribute(model, trainer.optimizer, plan, name, example, weights=weights)
 
 
 def patch(module: ModuleType) -> list[private.Undo]:
     cls = module.Trainer
     methods = {"train": _train, "log": _log, **trainer_checkpoints.METHODS}
     return [
-        override(cls, "_move_model_to_device", _stay, lambda trainer, model, device: model),
+        private.patch(cls, "_move_model_to_device", _move),
         *(override(cls, name, method, _model) for name, method in methods.items()),
     ]
 
@@ -85,8 +86,12 @@ def _unwrapped(optimizer: Any) -> Any:
     return optimizer
 
 
-def _stay(job: Job, stock: Stock, trainer: Any, model: Any, device: Any) -> None:
-    accelerator.check(trainer.accelerator)
+def _move(original: Stock, trainer: Any, model: Any, device: Any) -> None:
+    """A model on the meta device can't move. `distribute_trainer` gives it its place."""
+    if job_of(model) is not None:
+        accelerator.check(trainer.accelerator)
+    elif not materialise.is_meta(model):
+        original(trainer, model, device)
 
 
 def _train(job: Job, stock: Stock, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
@@ -49,6 +49,8 @@ class Job:
     def __init__(self, name: str, uid: str, found: Survey, first: Target, example: Any) -> None:
         self.name, self.model, self._reaches = name, found.model, found.reaches
         self.optimizers = tuple(found.reaches)
+        self.on_detach: list[Callable[[], None]] = []
+        """What undoes others' changes to the model, once it is left to itself."""
         self.info: JobInfo | None = None
         """The plan in force as plain data, which other threads may read."""
         self.loading_info: LoadingInfo | None = None
@@ -328,6 +330,8 @@ class Job:
         """After `end`: leave the model and the optimizer to themselves."""
         self.forward.recompute(())
         self.forward.remove()
+        while self.on_detach:
+            self.on_detach.pop()()
         self.compilation.remove()
         if self.stepper:
             self.stepper.remove()

@@ -293,7 +293,7 @@ def starts_from_pretrained_weights(folder):
     dist.barrier()
     with torch.device("meta"):
         model = llama(seed=1)
-    ours = trainer_of(model, folder, place_model_on_device=False, **EVALUATING)
+    ours = trainer_of(model, folder, **EVALUATING)
     nbdist.distribute_trainer(ours, PLANS["zero3"](model), weights=folder)
     ours.train()
     assert_same(ours, reference(False))

@@ -276,6 +276,7 @@ def fits_again(folder):
     assert_same(weights(ours), weights(theirs))
     copied = copy.deepcopy(ours)
     nbdist.job.find("model").close()
+    assert "forward" not in vars(ours)
     ours = fitted(trainer_of(SeesDDP(), **STOCK), copied)
     assert_same(weights(ours), weights(fitted(trainer_of(**STOCK), theirs)))
 

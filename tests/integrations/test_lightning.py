@@ -27,6 +27,7 @@ def test_it_matches_ddp_with_an_edit_and_a_resume(on_trainers, kind, state_dict_
         "stock_strategies",
         "distributed_first",
         "manual_optimization",
+        "starts_from_pretrained_weights",
         "mixed_precision",
         "fits_again",
     ],

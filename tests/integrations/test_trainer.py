@@ -58,6 +58,7 @@ def test_trl(on_trainers, kind):
     [
         "resumes_from_ddp",
         "loads_the_best_model",
+        "starts_from_pretrained_weights",
         "goes_between_ddp_and_a_job",
         "saves_a_plain_module",
         pytest.param("compiles", marks=slow),
