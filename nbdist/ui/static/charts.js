@@ -71,7 +71,7 @@ export function lineChart({ series, marks, width, span, isBytes, title }) {
       const x = across(from);
       return h("g.nb-not-finite", {},
         h("rect", { x: x - 1, y: MARGIN.top, width: across(to) - x + 2, height: floor - MARGIN.top }),
-        index === 0 && h("text", { x: x + (x > right - 34 ? -4 : 4), y: MARGIN.top + 10, "text-anchor": x > right - 34 ? "end" : "start" }, text),
+        index === faults.findIndex((fault) => fault[2] === text) && h("text", { x: x + (x > right - 34 ? -4 : 4), y: MARGIN.top + 10, "text-anchor": x > right - 34 ? "end" : "start" }, text),
         h("title", {}, `${text} at ${from === to ? `step ${from}` : `steps ${from} to ${to}`}`));
     }));
 }

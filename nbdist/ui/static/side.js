@@ -61,7 +61,7 @@ function moduleControls(chosen, state, link) {
   const spec = `such as (${state.mesh[0].axis}, None)`;
   return [
     h("p.nb-why", {}, chosen.why),
-    chosen.recompute !== null && checkbox("Recompute its activations in backward", chosen.recompute,
+    chosen.recompute !== null && checkbox("Recompute its activations", chosen.recompute,
       (on) => link.send("_recompute_row", chosen.id, on), { key: `recompute ${chosen.id}` }),
     entry("Runs on", "run", chosen.run, "the trainers, or ps0"),
     entry("Input", "input", chosen.edges.input, spec),

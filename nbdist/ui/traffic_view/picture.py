@@ -37,6 +37,9 @@ def draw(window: Traffic, state: dict[str, Any]) -> Figure:
         _curve(ax, name, curve)
     _timeline(charts[-1], state)
     for ax in charts:
+        if not any(len(line.get_xydata()) for line in ax.lines):
+            drawing.say(ax, "Nothing yet.")
+            continue
         ax.set_xlabel("step; dashed lines are plan edits" if state["marks"] else "step", size=9)
         ax.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         ax.tick_params(labelsize=9)
@@ -57,7 +60,7 @@ def _curve(ax: Axes, name: str, curve: dict[str, Any]) -> None:
     ax.plot(curve["x"], curve["y"], color=COLOURS["parameter"], linewidth=1.2)
     for first, last, _ in curve["faults"]:
         ax.axvspan(first, last, color=_FAULT, alpha=0.35)
-    for first, _, text in curve["faults"][:1]:
+    for text, first in {text: first for first, _, text in reversed(curve["faults"])}.items():
         ax.text(first, 1, f" {text}", color=_FAULT, va="top", transform=ax.get_xaxis_transform())
 
 
