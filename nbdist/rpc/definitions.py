@@ -16,7 +16,7 @@ import uuid
 import weakref
 import zlib
 from collections.abc import Callable, Iterator
-from functools import partial, reduce
+from functools import partial
 from importlib import import_module
 from typing import IO, Any, Literal
 
@@ -92,8 +92,8 @@ class DefinitionPickler(cloudpickle.Pickler):
             from nbdist.rpc import parametrized
 
             return parametrized.reduce(obj)
-        if types.ModuleType in cls.__mro__[1:] and sys.modules.get(obj.__name__) is obj:
-            return import_module, (obj.__name__,)  # cloudpickle refuses torch's config modules
+        if types.ModuleType in cls.__mro__[1:] and sys.modules.get(name := obj.__name__) is obj:
+            return import_module, (name,)  # cloudpickle refuses torch's config modules
         if cls is portable.ByValue:
             return portable.same, (obj.value,)
         if portable.is_registered(cls):
@@ -206,8 +206,9 @@ def _main() -> dict[str, Any]:
 
 
 def _named(path: str | None) -> type | None:
-    parts = (path or "").split(".")
-    found = reduce(lambda one, name: getattr(one, name, None), parts, sys.modules["__main__"])
+    found: Any = sys.modules["__main__"]
+    for name in (path or "").split("."):
+        found = getattr(found, name, None)
     return found if isinstance(found, type) and found.__module__ == "__main__" else None
 
 

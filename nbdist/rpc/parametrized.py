@@ -9,7 +9,7 @@ _WRAPPERS = ("_call_impl", "__getstate__")  # a job's, which copies go without
 
 
 def reduce(module: Any) -> tuple[Any, ...]:
-    plain = type(module).__bases__[0]
+    plain: Any = type(module).__bases__[0]
     state = {k: v for k, v in plain.__getstate__(module).items() if k not in _WRAPPERS}
     return blank, (plain, list(module.parametrizations)), state
 
@@ -18,7 +18,8 @@ def blank(plain: Any, names: list[str]) -> Any:
     """Unlike the original, it can be given to `torch.save`. Saved files name this function."""
     module = object.__new__(plain.value if isinstance(plain, portable.ByValue) else plain)
     adopt_parametrizations(module, names)
-    type(module).__reduce_ex__ = _reduce_for_any_pickler
+    own_class: Any = type(module)
+    own_class.__reduce_ex__ = _reduce_for_any_pickler
     return module
 
 

@@ -136,7 +136,8 @@ def reached_from(obj: Any, content: Content) -> Iterator[Any]:
     elif isinstance(obj, types.FunctionType):
         yield from objects_in((obj.__defaults__, *(obj.__kwdefaults__ or {}).values()))
     elif isinstance(obj, nn.Module):
-        tables = autograd.own_modules(obj), private.own_parameters(obj), *private.hook_tables(obj)
+        tables: list[Any] = [autograd.own_modules(obj), private.own_parameters(obj)]
+        tables += private.hook_tables(obj)
         yield from objects_in(value for table in tables for value in table.values())
 
 
