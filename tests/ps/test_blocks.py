@@ -6,7 +6,7 @@ import threading
 import pytest
 import torch
 
-from nbdist.ps.dense import staleness
+from nbdist.ps import staleness
 from nbdist.ps.dense.block import BlockOperation, HostedBlock
 from nbdist.ps.optimizers import Recipe
 
