@@ -54,7 +54,7 @@ def make_unreadable(leaf: Tensor) -> None:
     leaf.data = blank.expand(leaf.shape)
 
 
-def is_held_in_cpp(tensor: Tensor) -> bool:
+def is_held_in_cpp(tensor: Any) -> bool:
     """Whether anything but its Python object refers to the TensorImpl, as a graph does."""
     return tensor._use_count() > 1
 

@@ -87,7 +87,7 @@ class Job:
         handler_for = partial(SlotHandler, state, unsharded, self.gradients, axes.is_active, lazy)
         callbacks = self._store_for, handler_for, self._quiesce, self._rehook
         self.mover = Mover(state, self.agreement, kept, first, *callbacks)
-        self.adopter = Adopter(
+        self.adopter: Adopter = Adopter(
             state, self.mover, self.agreement, self.survey, self._apply, self._hook_members
         )
         self._metered = comm.meter.memory_source(self._memory)

@@ -47,7 +47,9 @@ class Gradient(Tensor):
         return parameter.call_with(func, args, kwargs, Gradient, Gradient._whole)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         if parameter.rebinds(func) and isinstance(args[0], Gradient):
             return parameter.rebind(func, args, kwargs or {})
         return parameter.dispatch_with(func, args, kwargs or {}, Gradient, lambda g, _: g._whole())
@@ -255,7 +257,7 @@ class Gradients:
 
     def _show(self, slot: Slot) -> _Hooked:
         hooked = self.hooked[slot]
-        if not hooked.shown and slot.store.has_grad(slot):
+        if not hooked.shown and hooked.grad is not None and slot.store.has_grad(slot):
             self._copies.release(slot)
             hooked.before = slot.store.own_grad(slot)
             hooked.grad = hooked.before + hooked.grad

@@ -392,7 +392,7 @@ def free_storage(slot: Slot, handler: ParameterHandler) -> None:
         param.data = placeholder(param, param.shape)
         torch.autograd.graph.increment_version(param)  # a live graph may have saved it
         tensors.forbid_pointers(param)
-        cls = type(param)
+        cls: Any = type(param)
         other = guarded(_intercepted(cls), param, param.shape, param.requires_grad)
         param.__class__, other.__class__ = type(other), cls
         vars(param)["_nbdist_plain"] = other
@@ -417,7 +417,8 @@ def intercept_again(slot: Slot) -> None:
     """An exception may have struck while a step was putting the placeholder back."""
     param: Any = slot.param
     if not isinstance(param, Intercepted):
-        param.__class__ = _intercepted(type(param))
+        cls: Any = type(param)
+        param.__class__ = _intercepted(cls)
     if not tensors.is_dispatched(param):
         tensors.swap(param, param._nbdist_plain)
     plain = param._nbdist_plain
