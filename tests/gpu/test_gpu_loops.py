@@ -21,10 +21,10 @@ def test_whole_tensor_updates_and_uneven_epochs(gpus):
 
 def test_one_trainer_is_served_from_a_barrier_and_after_validation(gpus):
     def train():
-        twins = Twins(PLANS["sharded"], optimize=two)
+        twins = Twins(PLANS["sharded"])
         on_nccl = [{"device_ids": [torch.cuda.current_device()]}] if comm.world().nccl else []
         for options in {}, *on_nccl:
-            twins.train(1, clipped)
+            twins.train(1)
             if dist.get_rank() == 0:
                 twins.close(twins.job.state_dict(), twins.reference.model.state_dict())
             dist.barrier(**options)

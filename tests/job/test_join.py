@@ -1,6 +1,7 @@
 """`Job.join` against DDP's."""
 
 import copy
+import gc
 import itertools
 from contextlib import nullcontext
 
@@ -17,6 +18,7 @@ from tests.job.twins import Twins, batch
 from tests.sharding import towers
 from tests.sharding.towers import Tower, rows, small_buckets
 from tests.support.cases import mostly_slow
+from tests.tables import reference
 
 EVERY_PLAN = PLANS | {"split": TP}
 
@@ -67,7 +69,7 @@ def two(model):
     return [optim.Adafactor(matrices), optim.AdamW(rest, 0.01)]
 
 
-@pytest.mark.parametrize("name", EVERY_PLAN)
+@pytest.mark.parametrize("name", mostly_slow(EVERY_PLAN, lambda name: name != "served"))
 def test_uneven_epochs(cluster, name):
     def run():
         twins = Twins(EVERY_PLAN[name], optimize=two)
@@ -112,6 +114,77 @@ def test_three_trainers_join_one_by_one_with_many_buckets(clusters):
             epoch(Twins(towers.plan("sharded"), Tower, towers.sgd), (3, 5, 2), step)
 
     clusters(3, 0).call(run)
+
+
+@pytest.mark.parametrize("fused", mostly_slow([False, True], bool))
+def test_a_gradient_scaler_skips_a_step_while_a_trainer_has_joined(cluster, fused):
+    def step(side, number):
+        if not number:  # the twin's comes later: of two, nothing says which is the job's
+            side.scaler = torch.amp.GradScaler(side.model.gain.device.type, 16.0)
+        side.scaler.scale(loss_of(side.call, number) * (torch.inf if number == 1 else 1)).backward()
+        side.scaler.step(side.optimizer)
+        side.scaler.update()
+        side.optimizer.zero_grad()
+
+    def optimize(model):
+        return optim.SGD(model.parameters(), 0.05, momentum=0.9, fused=fused)
+
+    def run():
+        plan = PLANS["mixed"].replace(run={"fc1": "ps0"})
+        twins = Twins(plan, optimize=optimize, dtype=torch.float32)
+        gc.collect()
+        epoch(twins, (1, 4), step)
+        return twins.ours.scaler.get_scale()
+
+    assert set(cluster.call(run).values()) == {8}
+
+
+def test_two_jobs_in_one_loop_and_a_table(cluster):
+    def loss_of_words(call, number):
+        return reference.loss_of(call(reference.batch(10 * number + dist.get_rank(), 5)))
+
+    def run():
+        twins, numbers = Twins(PLANS["sharded"]), range(3 - 2 * dist.get_rank())
+        table = nbdist.DynamicEmbedding(reference.DIM, dtype=torch.float64)
+        table.upsert(reference.KEYS, reference.start_rows())
+        sgd = optim.SGD(table.parameters(), 0.1)
+        words = nbdist.distribute(table, sgd, name="words")
+        dense = nn.parallel.DistributedDataParallel(reference.Dense(sparse=False))
+        dense_sgd = optim.SGD(dense.parameters(), 0.1)
+
+        def step(model, optimizer, number):
+            loss_of_words(model, number).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+
+        with twins.job.join(), words.join():
+            for number in numbers:
+                clipped(twins.ours, number)
+                step(table, sgd, number)
+        with twins.reference.call.join():
+            for number in numbers:
+                clipped(twins.reference, number)
+        with dense.join():
+            for number in numbers:
+                step(dense, dense_sgd, number)
+        twins.close(twins.job.state_dict(), twins.reference.model.state_dict())
+        with torch.no_grad():
+            twins.close(table(reference.KEYS), dense.module.weight)
+
+    cluster.call(run)
+
+
+def test_a_gradient_that_a_model_axis_has_mixed_is_not_dropped(cluster):
+    def run():
+        job = Twins(TP).job
+        with job.join():
+            for number in range(1 + dist.get_rank()):
+                with nullcontext() if number else job.no_sync():
+                    loss_of(job.model, number).backward()
+
+    with pytest.raises(nbdist.WorkerError, match="last backward outside no_sync"):
+        cluster.call(run)
 
 
 UNEVEN = """
