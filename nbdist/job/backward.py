@@ -66,8 +66,11 @@ class Backward:
         trains = torch.is_grad_enabled() and state.model.training
         awaited, self._awaited = self._awaited, trains and state.sync
         if awaited and trains and state.lockstep and self._buffers.have_changed():
-            what = f"copying the buffers of job {state.name!r}"
-            self._sync_buffers.request(what=what, note=self._buffers.signature())
+            if state.join is not None:
+                state.join.sync_buffers()
+            else:
+                what = f"copying the buffers of job {state.name!r}"
+                self._sync_buffers.request(what=what, note=self._buffers.signature())
         self._buffers.apply()
 
     def _serve_buffers(self, request: Request) -> None:

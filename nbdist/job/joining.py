@@ -122,7 +122,10 @@ class Join:
     def start_forward(self) -> None:
         self._forwards += 1
         if self._buffers_due:
-            self._sync_buffers.request(what=f"starting a forward of job {self.state.name!r}")
+            self.sync_buffers()
+
+    def sync_buffers(self) -> None:
+        self._sync_buffers.request(what=f"starting a forward of job {self.state.name!r}")
 
     def reducing(self, used: int) -> None:
         """DDP averages all that ``.grad`` holds, so older gradients shrink as trainers join."""

@@ -152,7 +152,7 @@ class Stepper:
             groups[:] = _broadcast_device_options(groups)
 
         def change() -> None:
-            self._unscattered = owned and (state.version, owned)
+            self._unscattered = None if owned is None else (state.version, owned)
             self._kept.outdate(slots)
             for store in state.stores if not skipped else ():
                 store.commit(state.step, groups)
