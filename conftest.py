@@ -39,6 +39,8 @@ def pytest_collection_modifyitems(config, items):
             item, "fixturenames", ()
         )
         item.add_marker(pytest.mark.xdist_group(name="own" if own else "shared"))
+        if item.nodeid.startswith("notebooks/08-"):  # it trains a model of 135M parameters
+            item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("slow") and not config.getoption("--slow"):
             item.add_marker(pytest.mark.skip("slow; run it with --slow"))
 
