@@ -49,9 +49,10 @@ def materialise(state: JobState, mover: Mover, target: Target, values: FirstValu
         moving = []
         while batch:
             tensor, value = batch.popitem()
-            if (slot := slots.get(id(tensor.original))) is None:
+            if id(tensor.original) not in slots:
                 tensor.put(value)
                 continue
+            slot = slots[id(tensor.original)]
             slot.param.data = value
             if (optimizer := state.optimizer_of(slot)) and optimizer.state.get(slot.param):
                 optimizer.state[slot.param] = fresh_state(optimizer, slot.param, value)

@@ -45,9 +45,10 @@ def train(
 def _numbers(optimizer: optim.Optimizer) -> list[tuple[dict[str, Any], str, float]]:
     """Whatever may be a count of steps."""
     states = (one for one in optimizer.state.values() if isinstance(one, dict))
+    tables: list[Any] = [vars(optimizer), optimizer.state, *optimizer.param_groups, *states]
     return [
         (table, key, float(value))
-        for table in (vars(optimizer), optimizer.state, *optimizer.param_groups, *states)
+        for table in tables
         for key, value in table.items()
         if type(value) in (int, float) or (isinstance(value, Tensor) and not value.ndim)
     ]
