@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
@@ -57,7 +57,7 @@ class Compiler:
     def __init__(self, options: CompileOptions) -> None:
         self.options = options
         self.backends = _Backend(self, strict=True), _Backend(self, strict=False)
-        self.functions: dict[Hashable, CompiledFunction] = {}
+        self.functions: dict[Any, CompiledFunction] = {}
         self._warned: set[str] = set()
 
     def warn(self, what: str, why: str) -> None:

@@ -198,7 +198,7 @@ class _Uncompiled:
     """Takes the place of the function that decides what each compiled function does when called."""
 
     def __init__(self, before: tuple[Any, Any], notice: Callable[[CompileOptions], None]) -> None:
-        self.users = before[1].users if isinstance(before[1], _Uncompiled) else before
+        self.users: Any = before[1].users if isinstance(before[1], _Uncompiled) else before
         self._notice = notice
 
     def __call__(self, callback: Any) -> None:

@@ -34,7 +34,8 @@ class _Copier:
             return self._copies[id(value)]
         if isinstance(value, Tensor):
             return self._note(value, self._convert(value))
-        if (inner := dynamo.original(value)) is not value:
+        inner: Any = dynamo.original(value)
+        if inner is not value:
             return self.copy(inner)
         if isinstance(value, nn.Module) and not isinstance(value, torch.jit.ScriptModule):
             return self._module(value)
