@@ -32,9 +32,6 @@ def check_placements(found: Survey, new: Target) -> None:
                 'server ("ps"), replicate it, or build the embedding with sparse=False.'
             )
     _check_staleness(found, new)
-    for info in (info for info in found.infos if info.kind == "table"):
-        if info.reduced(new.resolved.plan) is not info or info.name in new.resolved.cast:
-            raise PlanError(f"{info.name} is a dynamic table, which can't be cast yet.")
 
 
 def _check_staleness(found: Survey, new: Target) -> None:

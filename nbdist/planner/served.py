@@ -86,6 +86,9 @@ def _table(step: PlannedStep, info: ParamInfo, placement: Served) -> Iterator[Ex
     if lookups and step.trains(info):
         keys = [key for lookup in lookups for key in lookup.ids]
         _, row_bytes, _, distinct = lookups[0]
+        row_bytes = (
+            row_bytes // info.computed(step.plan).itemsize * info.reduced(step.plan).itemsize
+        )
         for holder, count in per_shard(list(set(keys)) if distinct else keys):
             yield Exchange("backward", "other", name, "push", holder, count * _ID_BYTES, True)
             yield Exchange("backward", "gradient", name, "push", holder, count * row_bytes, True)

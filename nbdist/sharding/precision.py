@@ -183,7 +183,8 @@ def _cast_on_use(cls: type) -> type:
 
 def start_casting(param: Any, handler: parameter.ParameterHandler) -> None:
     param._nbdist_handler = handler
-    param.__class__ = _cast_on_use(type(param))
+    cls: Any = type(param)
+    param.__class__ = _cast_on_use(cls)
 
 
 def stop_casting(param: Any) -> None:

@@ -63,7 +63,7 @@ class DryRun:
         hooks: bool = False,
     ) -> None:
         self.device, self.make = device, make
-        self._dtype = getattr(torch, policy.param_dtype) if policy.param_dtype else None
+        self._dtype: Any = getattr(torch, policy.param_dtype) if policy.param_dtype else None
         self.values: dict[str, Tensor] = {}
         self.stand_ins: dict[int, Tensor] = {}
         with _own_generators(device), torch.inference_mode(False), dynamo.originals(model) as plain:

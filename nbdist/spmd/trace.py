@@ -116,7 +116,8 @@ class _RecordedRun(DryRun):
 
     def __init__(self, model: nn.Module, hooks: bool, policy: ForwardPolicy, *plan: Any) -> None:
         super().__init__(model, device_of(model), self._constant, policy, hooks)
-        self.recorded = RecordedModel(self.model, self.device, *plan, policy)
+        pins, elsewhere, split = plan
+        self.recorded = RecordedModel(self.model, self.device, pins, elsewhere, split, policy)
         self.trace = GraphTrace()
         self.anchor = torch.zeros((), requires_grad=True)
         self.invented = False  # whether Python may have acted on made-up values

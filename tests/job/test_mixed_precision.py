@@ -399,3 +399,40 @@ def test_async_and_geo_modes_compute_with_the_weights_of_each_step(cluster):
 
     for mode in "async", "geo":
         cluster.call(run, mode)
+
+
+def test_a_remote_module_s_write_rounds_only_what_it_changes(cluster):
+    class Clamped(nn.Linear):
+        def forward(self, x):
+            self.weight.data.clamp_(max=0.25)
+            return super().forward(x)
+
+    def run():
+        plan = Plan(run={"0": "ps0"}, param_dtype=BF16)
+        job = distributed(plan, lambda: nn.Sequential(Clamped(4, 4)))
+        before = job.state_dict()["0.weight"]
+        job.model(torch.ones(2, 4, device=nbdist.comm.world().device)).sum().backward()
+        assert before.max() > 0.26
+        assert torch.equal(job.state_dict()["0.weight"], before.clamp(max=0.25))
+
+    cluster.call(run)
+
+
+def test_a_dynamic_table_trains_as_an_embedding_does_under_fsdp2(cluster):
+    def run():
+        model, reference = build(), fsdp2(BF16)
+        rows, device = model.embed.weight.detach(), nbdist.comm.world().device
+        model.embed = nbdist.DynamicEmbedding(8, device=device)
+        model.embed.upsert(torch.arange(11), rows)
+        optimizer = torch.optim.SGD(model.parameters(), 1.0)
+        nbdist.distribute(model, optimizer, Plan(param_dtype=BF16))
+        assert torch.equal(model.embed(torch.arange(11, device=device)), rows)
+        loss, dtype = loss_of(model)
+        loss.backward()
+        optimizer.step()
+        theirs = gradients(reference)
+        assert (loss, dtype) == theirs[:2]
+        change = {"rows": rows.cpu() - model.embed.export()[1]}
+        assert distance(change, {"rows": theirs[2]["embed.weight"]}) <= 2**-7
+
+    cluster.call(run)

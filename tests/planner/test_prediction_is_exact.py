@@ -91,11 +91,11 @@ def test_precision_and_recomputation(clusters, name, meshes):
 
 def test_rows_and_remote_modules_in_half_precision(cluster):
     def build():
-        model = nn.Sequential(nn.Embedding(50, 4, sparse=True), nn.Linear(4, 3), nn.Linear(3, 2))
-        return model, (ids(50, 4, 6),)
+        return Clicks(), (ids(50, 4, 6),)
 
-    for words in "replicate", "ps":
-        plan = Plan(place={"0.weight": words}, run={"1": "ps0"}, param_dtype="bfloat16")
+    for words, reduce_dtype in ("replicate", None), ("ps", None), ("ps", "float32"):
+        plan = Plan(place={"words.weight": words}, run={"tower": "ps0"})
+        plan = plan.replace(param_dtype="bfloat16", reduce_dtype=reduce_dtype)
         measured, found = measure_and_predict(cluster, build, OPTIMIZERS["sgd"], plan)
         assert not differences(found.traffic, measured.select(step=2))
 

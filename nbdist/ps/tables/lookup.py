@@ -106,6 +106,7 @@ class _AttachRows(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, ...]:
         for (module, distinct, keys, inverse), grad in zip(ctx.tables, grads, strict=True):
             if grad is not None:
+                grad = grad.to(module._binding.table.spec.dtype)
                 if inverse is not None:
                     flat = grad if grad.ndim == 2 else grad.reshape(-1, grad.shape[-1])
                     grad = sum_rows(flat, inverse, len(keys))

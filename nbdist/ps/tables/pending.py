@@ -146,7 +146,7 @@ class TableGradient:
         return self.table.start_scatter(
             TableShard.push,
             gradient.keys,
-            gradient.values,
+            gradient.values if source < 0 else gradient.values.to(self.table.reduce_dtype),
             wanted=self._sharers > 1,
             distinct=gradient.distinct,
             stream=self._stream,

@@ -59,15 +59,28 @@ class TableShard:
     def status(self) -> Reply:
         return (), ShardStatus(self.rows.index.size, self.rows.index.end, self.rows.progress)
 
-    def peek(self, keys: Tensor) -> Reply:
-        return (self.rows.peek(_host(keys)),), self.rows.version
+    def peek(self, keys: Tensor, *, dtype: torch.dtype | None = None) -> Reply:
+        return (self.rows.peek(_host(keys)).to(dtype=dtype),), self.rows.version
 
-    def lookup(self, keys: Tensor, uses: Tensor | None = None, *, tick: int) -> Reply:
+    def lookup(
+        self,
+        keys: Tensor,
+        uses: Tensor | None = None,
+        *,
+        tick: int,
+        dtype: torch.dtype | None = None,
+    ) -> Reply:
         places = self.rows.use(_host(keys), tick, 1 if uses is None else _host(uses))
-        return (self.rows.get(places),), None
+        return (self.rows.get(places).to(dtype=dtype),), None
 
     def refresh(
-        self, keys: Tensor, uses: Tensor | None = None, *, tick: int | None, since: Version
+        self,
+        keys: Tensor,
+        uses: Tensor | None = None,
+        *,
+        tick: int | None,
+        since: Version,
+        dtype: torch.dtype | None = None,
     ) -> Reply:
         """A `lookup`, or with no ``tick`` a `peek`, for a caller that has the rows as of ``since``.
 
@@ -76,9 +89,12 @@ class TableShard:
         wanted = _host(keys)
         changed = self.rows.changed(wanted, since)
         if tick is None:
-            return (self.rows.peek(wanted[changed]), torch.from_numpy(changed)), None
+            return (
+                self.rows.peek(wanted[changed]).to(dtype=dtype),
+                torch.from_numpy(changed),
+            ), None
         places = self.rows.use(wanted, tick, 1 if uses is None else _host(uses))
-        return (self.rows.get(places[changed]), torch.from_numpy(changed)), None
+        return (self.rows.get(places[changed]).to(dtype=dtype), torch.from_numpy(changed)), None
 
     def size_with(self, keys: Tensor) -> Reply:
         index = self.rows.index
@@ -129,7 +145,8 @@ class TableShard:
         pushes = self._staged.setdefault(stream, {})
         for stale in [other for other in pushes if other[0] < oldest]:
             del pushes[stale]
-        gradient = RowGradient(_host(keys), upload(values, self.rows.device), distinct)
+        values = upload(values, self.rows.device).to(self.rows.spec.dtype)
+        gradient = RowGradient(_host(keys), values, distinct)
         pushes.setdefault(name, {})[source] = gradient
 
     def norm(self, *, stream: Stream, terms: Terms, order: float) -> Reply:

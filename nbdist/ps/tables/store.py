@@ -61,6 +61,7 @@ class SharedBinding:
 
     def before_lookup(self) -> None:
         self.on_read()
+        self.table.casting = self.table.param_dtype is not None and self.job.computing
         self.table.catch_up()
 
     def add(self, gradient: RowGradient) -> None:
@@ -180,6 +181,11 @@ class TableStore(Store):
         register(slot.param, shared)
 
     def arrange(self, resolved: Resolved) -> None:
+        for slot, shared in self._held.items():
+            table = shared.table
+            if table.param_dtype is not slot.param_dtype:
+                table.prefetched.clear()
+            table.param_dtype, table.reduce_dtype = slot.param_dtype, slot.reduce_dtype
         if resolved.plan.ps_mode != self._mode:
             self._mode = resolved.plan.ps_mode
             self._generation += 1

@@ -51,6 +51,11 @@ class ShardedTable:
         self.tick = 0
         """This trainer's lookups and upserts since its last step."""
         self.prefetched: list[_Prefetched] = []
+        self.param_dtype: torch.dtype | None = None
+        """In which a job's passes fetch rows, if that is not the stored dtype."""
+        self.reduce_dtype = spec.dtype
+        self.casting = False
+        """Whether the next fetch is in a pass."""
         self._trim_due = False
 
     @classmethod
@@ -131,7 +136,8 @@ class ShardedTable:
 
     def start_fetch(self, ids: Ints, *, insert: bool, unique: bool) -> Callable[[], Fetched]:
         self.catch_up()
-        early = self._take_prefetched(ids, unique)
+        dtype = self.param_dtype if self.casting else None
+        early = self._take_prefetched(ids, unique) if dtype is self.param_dtype else None
         keys, inverse, bounds = early.routed if early else self._route(ids, unique)
         tensors, options = [torch.from_numpy(keys)], {}
         if insert:
@@ -146,13 +152,13 @@ class ShardedTable:
         parts = self._cut(bounds, tensors)
         if early is None:
             method = TableShard.lookup if insert else TableShard.peek
-            waits = [link.call(method, *part, **options) for link, part in parts]
+            waits = [link.call(method, *part, dtype=dtype, **options) for link, part in parts]
         else:
             waits = [
-                _refresh(link, part, wait(), options.get("tick"))
+                _refresh(link, part, wait(), options.get("tick"), dtype)
                 for (link, part), wait in zip(parts, early.waits, strict=True)
             ]
-        return lambda: Fetched(keys, self._join([wait()[0][0] for wait in waits]), inverse)
+        return lambda: Fetched(keys, self._join([wait()[0][0] for wait in waits], dtype), inverse)
 
     def prefetch(self, ids: Ints, unique: bool, features: int) -> None:
         """Peek now, which changes nothing. A fetch of the same ids then only refreshes the rows.
@@ -164,7 +170,7 @@ class ShardedTable:
                 wait()  # so that its bytes are metered
         routed = self._route(ids, unique)
         parts = self._cut(routed.bounds, [torch.from_numpy(routed.keys)])
-        waits = [link.call(TableShard.peek, *part) for link, part in parts]
+        waits = [link.call(TableShard.peek, *part, dtype=self.param_dtype) for link, part in parts]
         self.prefetched.append(_Prefetched((unique, ids.tobytes()), routed, waits))
 
     def _take_prefetched(self, ids: Ints, unique: bool) -> "_Prefetched | None":
@@ -217,9 +223,9 @@ class ShardedTable:
         kept = torch.from_numpy(~at_most(scores, cutoff))
         return whole["keys"][kept], whole["rows"][kept]
 
-    def _join(self, parts: Sequence[Tensor]) -> Tensor:
+    def _join(self, parts: Sequence[Tensor], dtype: torch.dtype | None = None) -> Tensor:
         if not parts:
-            return torch.empty(0, self.spec.dim, dtype=self.spec.dtype, device="cpu")
+            return torch.empty(0, self.spec.dim, dtype=dtype or self.spec.dtype, device="cpu")
         return parts[0] if len(parts) == 1 else torch.cat([p.to(parts[0].device) for p in parts])
 
     # Eviction
@@ -330,10 +336,16 @@ class ShardedTable:
         self.install(token, progress)
 
 
-def _refresh(link: ShardLink, asked: Sequence[Tensor], early: Reply, tick: int | None) -> Wait:
+def _refresh(
+    link: ShardLink,
+    asked: Sequence[Tensor],
+    early: Reply,
+    tick: int | None,
+    dtype: torch.dtype | None,
+) -> Wait:
     """Ask for what has changed since the rows of ``early``, and lay it over them."""
     (rows,), version = early
-    wait = link.call(TableShard.refresh, *asked, tick=tick, since=version)
+    wait = link.call(TableShard.refresh, *asked, tick=tick, since=version, dtype=dtype)
 
     def patched() -> Reply:
         (changed, positions), _ = wait()
