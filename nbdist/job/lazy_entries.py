@@ -37,7 +37,7 @@ class LazyEntry(Tensor):
                 return func(*args, **kwargs or {})
         for leaf in autograd.leaves((args, kwargs)):
             if isinstance(leaf, LazyEntry):
-                leaf.gather()
+                leaf._become_plain()
         return func(*args, **kwargs or {})
 
     @classmethod
@@ -47,18 +47,18 @@ class LazyEntry(Tensor):
 
         return parameter.dispatch_with(func, args, kwargs or {}, LazyEntry, read)
 
-    def gather(self) -> None:
+    def _become_plain(self) -> None:
         value = self._nbdist_read()
         tensors.swap(self, value)
         del self._nbdist_read
         self.__class__ = Tensor  # type: ignore[assignment]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        self.gather()
+        self._become_plain()
         return self.__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        self.gather()
+        self._become_plain()
         return self.__deepcopy__(memo)
 
 
@@ -81,7 +81,7 @@ class LazyEntries:
         """Before the cell or the job ends: afterwards, the other trainers may not be there."""
         for entry in list(self._made.values()):
             if isinstance(entry, LazyEntry):
-                entry.gather()
+                entry._become_plain()
         self._made.clear()
 
     def _serve_from_collectives(self, request: Request) -> None:
