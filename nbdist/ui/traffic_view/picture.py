@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
@@ -37,7 +38,7 @@ def draw(window: Traffic, state: dict[str, Any]) -> Figure:
         _curve(ax, name, curve)
     _timeline(charts[-1], state)
     for ax in charts:
-        if not any(len(line.get_xydata()) for line in ax.lines):
+        if not any(np.size(line.get_xydata()) for line in ax.lines):
             drawing.say(ax, "Nothing yet.")
             continue
         ax.set_xlabel("step; dashed lines are plan edits" if state["marks"] else "step", size=9)
