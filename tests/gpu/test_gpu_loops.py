@@ -28,6 +28,7 @@ def test_one_trainer_is_served_from_a_barrier_and_after_validation(gpus):
             if dist.get_rank() == 0:
                 twins.close(twins.job.state_dict(), twins.reference.model.state_dict())
             dist.barrier(**options)
+        twins.train(1)  # or trainer0 still has all weights, and begins no pass with the others
         with torch.no_grad():
             total = sum(loss_of(twins.ours.model.eval(), n) for n in range(1 + dist.get_rank()))
             dist.all_reduce(total)
