@@ -121,6 +121,7 @@ class LightningStrategy(DDPStrategy):
         module, job = self._module, job_of(self._module)
         known = self._job is not None and self._job.model is module
         weights = None if known else self._weights
+        plan: Plan | None
         if job is not None and (known or self._plan is None):
             plan = job.plan
         else:

@@ -41,7 +41,7 @@ class LazyEntry(Tensor):
         return func(*args, **kwargs or {})
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         def read(entry: LazyEntry, watch: bool) -> Tensor:
             return entry._nbdist_read()
 

@@ -103,7 +103,7 @@ def _optimizer(step: PlannedStep, hardware: Hardware) -> float:
             geo = step.plan.ps_mode == "geo"
             parts = [("trainer0" if geo else b.device.worker, info.block_bytes(b)) for b in blocks]
         elif info in step.owners:
-            parts = [("trainer0", info.nbytes / len(set(step.owners.values())))]
+            parts = [("trainer0", info.nbytes // len(set(step.owners.values())))]
         else:
             parts = [("trainer0", shards.elements(where, info.shape, step.mesh)[0] * info.itemsize)]
         for worker, size in parts:

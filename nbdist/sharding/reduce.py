@@ -39,7 +39,9 @@ class _Bucket:
         self.replicas = comm.group(mesh.peers(rank, rest), "gradient")
         self.shapes = [tile_shape(slot, mesh, rank) for slot in slots]
         self.dtype = slots[0].reduce_dtype
-        self.scatter_label = self.layout and self.layout.label("gradient", "backward", self.dtype)
+        self.scatter_label = (
+            self.layout.label("gradient", "backward", self.dtype) if self.layout else None
+        )
         self.local_shapes = [s.layout.local_shape(s.info.shape, mesh, rank) for s in slots]
         self.counts = list(map(prod, self.local_shapes))
         self.label = _label(slots, self.counts)

@@ -197,6 +197,8 @@ class UnshardedCache:
         """These tensors are changing, so their kept copies are not written back until `refresh`."""
         for key in keys:
             self._kept[key].outdated = True
+            # As after a plain step, a graph that saved the old value refuses to run.
+            torch.autograd.graph.increment_version(self._kept[key].tensor)
 
     def outdated(self) -> list[Any]:
         return [key for key, copy in self._kept.items() if copy.outdated]

@@ -70,7 +70,7 @@ class DryRun:
             for name, original in plain.named_parameters():
                 with tracing.unintercepted():
                     shape, dtype = original.shape, original.dtype
-                dtype = self._dtype if name in policy.cast else dtype
+                dtype = (self._dtype or dtype) if name in policy.cast else dtype
                 self.values[name] = make(name, torch.empty(shape, dtype=dtype, device="meta"))
                 self.stand_ins[id(original)] = self._stand_in(name, original, dtype)
             self.model = copy_model(model, self._convert, hooks)

@@ -65,7 +65,7 @@ class LiveWidget(anywidget.AnyWidget):
     state = traitlets.Dict().tag(sync=True)
     faults = traitlets.Dict().tag(sync=True)
     """Why the widget's own threads fail, by what each does."""
-    failures = traitlets.List().tag(sync=True)
+    failures: Any = traitlets.List().tag(sync=True)
     """The background cells that have failed, and that nobody has asked about."""
     comm_id = traitlets.Unicode().tag(sync=True)
 
@@ -193,7 +193,8 @@ class LiveWidget(anywidget.AnyWidget):
         event()
 
     def _repr_mimebundle_(self, **kwargs: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-        data, metadata = {}, {}
+        data: dict[str, Any] = {}
+        metadata: dict[str, Any] = {}
         if not self._closed.is_set():
             data, metadata = super()._repr_mimebundle_(**kwargs) or ({}, {})
         return data | {"image/png": png(self._draw())}, metadata

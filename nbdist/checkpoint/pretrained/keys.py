@@ -7,7 +7,7 @@ transformers' own renamings and converters decide, as they do in ``from_pretrain
 import copy
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -91,7 +91,7 @@ def _match_module(
     own = {key: key.removeprefix(prefix) for key in tensors if key.startswith(prefix)}
     unwrapped = {key: _PEFT_WRAPPERS.sub("", name) for key, name in own.items()}
     offered: Mapping[str, Weight] = stored
-    ignored = ()
+    ignored: Collection[str] = ()
     if is_pretrained_model(module):
         offered = _renamed(module, {unwrapped[key]: tensors[key] for key in own}, stored)
         ignored = getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ()

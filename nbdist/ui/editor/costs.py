@@ -40,13 +40,13 @@ class Costs:
         if not new.predicted or self.session.error:
             return []
         both = (old if old.predicted else new), new
-        peak = _figure("Peak memory", *(max(each.peaks.values()) for each in both), format_bytes)
-        seconds = (sum(each.seconds.values()) for each in both)
+        peak = _figure("Peak memory", [max(each.peaks.values()) for each in both], format_bytes)
+        seconds = [sum(each.seconds.values()) for each in both]
         parts = ", ".join(f"{part} {format_time(value)}" for part, value in new.seconds.items())
         figures = [
-            _figure("Traffic per step", *(each.total_traffic for each in both), format_bytes),
+            _figure("Traffic per step", [each.total_traffic for each in both], format_bytes),
             peak | self._verdict() | {"title": "Estimated, on the fullest device"},
-            _figure("Step time", *seconds, format_time)
+            _figure("Step time", seconds, format_time)
             | {"hardware": new.hardware, "title": f"Estimated: {parts}"},
         ]
         if self.session.move is not None and self.session.dirty:
@@ -71,7 +71,8 @@ class Costs:
         peaks, workers = self.after.peaks, self.workers
         usual = {str(device) for device in workers.devices.values()}
         further = [Device.parse(name) for name in peaks if name not in usual]
-        shown, hidden = [], []
+        shown: list[Any] = []
+        hidden = []
         for kind, devices in (
             ("trainers", workers.trainer_devices),
             ("servers", workers.server_devices),
@@ -111,7 +112,8 @@ class Costs:
         return {"fits": excess <= 0, "verdict": f"{within} {format_bytes(capacity)}"}
 
 
-def _figure(label: str, old: float, new: float, text: Any) -> dict[str, Any]:
+def _figure(label: str, old_and_new: list[float], text: Any) -> dict[str, Any]:
+    old, new = old_and_new
     figure: dict[str, Any] = {"label": label, "value": text(new)}
     if text(new) != text(old):
         change = _change(new / old) if old else ""

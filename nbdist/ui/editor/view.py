@@ -137,7 +137,7 @@ class View:
         return Workers.of(self.after.mesh.size, self.session.servers)
 
     def _notes(self) -> list[str]:
-        unpredicted = self.session.reviewed and self.session.unpredicted
+        unpredicted = self.session.unpredicted if self.session.reviewed else None
         return list(dict.fromkeys(filter(None, [unpredicted, *self.after.notes])))
 
     def _text(self, name: str) -> str:
