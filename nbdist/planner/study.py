@@ -44,10 +44,14 @@ class Study:
     def __init__(
         self,
         found: Survey,
+        optimizer: Any,
         inputs: spmd.Example | None,
         workers: Workers | None = None,
         loss: Loss | None = None,
     ) -> None:
+        """With no ``optimizer``, those that ``found`` knows count."""
+        if optimizer is not None:
+            found = survey(found.model, checked_optimizers(found.model, optimizer))
         self.workers, self._inputs, self._loss = workers, inputs, loss
         self.states = optimizer_state.measure(found.reaches, found.params, found.infos)
         self._traces: dict[ForwardPolicy, StepTrace] = {}
@@ -85,7 +89,7 @@ class Study:
                 f"None, not a {type(optimizer).__name__}."
             )
         found = survey(model, checked_optimizers(model, optimizer))
-        return cls(found, _example_of(example), workers, loss)
+        return cls(found, None, _example_of(example), workers, loss)
 
     @property
     def params(self) -> tuple[ParamInfo, ...]:
@@ -224,7 +228,7 @@ def study_job(name: str) -> Study | None:
     here, job = comm.world(), registry.find(name)
     if here.rank != 0:
         return None
-    study = Study(job.survey(), job.forward.example, here.workers)
+    study = Study(job.survey(), None, job.forward.example, here.workers)
     study.policy = job.mover.target.resolved.policy
     return study
 

@@ -74,9 +74,9 @@ class Completion:
     _aliases: dict[str, str]
     _reasons: dict[str, str]
     _trace: GraphTrace
+    _programs: dict[tuple[Graph, int], Program] = field(default_factory=dict)
     reduce_dtype: torch.dtype | None = None
     """In which parameters' gradients are summed, if the plan names one."""
-    _programs: dict[tuple[Graph, int], Program] = field(default_factory=dict)
 
     @cached_property
     def split(self) -> frozenset[str]:
@@ -301,7 +301,7 @@ def complete(
             layouts[name] = layout
         reasons[name] = _reason(name, layout, resolved, propagation, trace)
     dtype = getattr(torch, resolved.plan.reduce_dtype) if resolved.plan.reduce_dtype else None
-    completion = Completion(mesh, layouts, parameters, aliases, reasons, trace, dtype)
+    completion = Completion(mesh, layouts, parameters, aliases, reasons, trace, reduce_dtype=dtype)
     if gathered := completion.split & trace.eager_reads:
         completion._trace = tracer.trace(pins, resolved.run, gathered, resolved.policy)
     return completion

@@ -174,9 +174,10 @@ class Executor:
         inputs: Any,
         device: torch.device,
         seed: int,
-        compiler: Compiler | None,
-        reached: set[int],
+        compiler: Compiler | None = None,
+        reached: set[int] | None = None,
     ) -> list[Tensor]:
+        reached = set() if reached is None else reached
         inspect = None if program in self._checked else checks.check_shapes
         if self.check:
             inspect, compiler = checks.check_replicas, None

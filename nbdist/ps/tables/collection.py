@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from nbdist._torch.tables import has_hooks
@@ -71,7 +70,6 @@ class DynamicEmbeddingCollection(nn.ModuleDict):
             for name, (table, args) in calls.items()
         }
 
-    @torch.compiler.disable
     def prefetch(self, ids: Mapping[str, Any]) -> None:
         """Start fetching the rows of a coming call, and return at once. No result changes.
 

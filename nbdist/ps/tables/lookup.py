@@ -41,6 +41,12 @@ def look_up(requests: Sequence[RowRequest]) -> list[Found]:
 
 
 def prefetch(requests: Sequence[RowRequest]) -> None:
+    if torch.compiler.is_compiling():
+        return torch.compiler.disable(_prefetch)(requests)
+    return _prefetch(requests)
+
+
+def _prefetch(requests: Sequence[RowRequest]) -> None:
     shared = [one for one in requests if not isinstance(one.module._binding, Local)]
     if not shared or _only_shapes(shared):
         return
