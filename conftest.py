@@ -13,6 +13,9 @@ OWN_WORKERS = (
     "tests/ui/test_browser",
 )
 
+# Each of these starts a browser, a training framework or a compiler, or trains a pretrained model.
+SLOW = ("notebooks/08-", "tests/compile/", "tests/integrations/", "tests/ui/test_browser")
+
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked as slow")
@@ -39,7 +42,7 @@ def pytest_collection_modifyitems(config, items):
             item, "fixturenames", ()
         )
         item.add_marker(pytest.mark.xdist_group(name="own" if own else "shared"))
-        if item.nodeid.startswith("notebooks/08-"):  # it trains a model of 135M parameters
+        if item.nodeid.startswith(SLOW):
             item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("slow") and not config.getoption("--slow"):
             item.add_marker(pytest.mark.skip("slow; run it with --slow"))
