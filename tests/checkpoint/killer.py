@@ -12,10 +12,13 @@ import time
 from pathlib import Path
 
 import torch
+import torch._dynamo
 import torch.distributed as dist
 
 import nbdist
 import nbdist.checkpoint.saving
+import nbdist.job
+import nbdist.ps.tables.kernels.loops
 from nbdist import comm, ps
 from nbdist.plan import Workers
 
