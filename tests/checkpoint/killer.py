@@ -12,7 +12,6 @@ import time
 from pathlib import Path
 
 import torch
-import torch._dynamo
 import torch.distributed as dist
 
 import nbdist
