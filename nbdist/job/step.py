@@ -51,7 +51,7 @@ class Stepper:
         self._settle, self._stepped = settle, stepped
         self._counter = StepCounter(state)
         self._warned = self._ended = False
-        self._known: dict[Optimizer, int] = {}
+        self._known: dict[Optimizer, list[Slot]] = {}
         self._held: list[tuple[Slot, Optimizer]] = []
         self._unscattered: tuple[int, OwnedTensors] | None = None
         self._handles: list[Any] = []
@@ -135,7 +135,7 @@ class Stepper:
         self._kept.check()
         groups = state.groups(optimizer)
         slots = [slot for group in groups for slot in group.slots]
-        if len(slots) != self._known.get(optimizer):
+        if slots != self._known.get(optimizer):
             self._check_added(optimizer, slots)
             self.mark_held_state()
         amp = {k: v for k, v in vars(optimizer).items() if k in ("grad_scale", "found_inf")}
@@ -257,19 +257,24 @@ class Stepper:
         state.index_optimizers()
         for optimizer in state.optimizers:
             slots = [slot for group in state.groups(optimizer) for slot in group.slots]
-            self._known[optimizer] = len(slots)
+            self._known[optimizer] = slots
             self._held += [(slot, optimizer) for slot in slots if slot.intercepted]
         for slot, optimizer in self._held:
             optimizer.state[slot.param] = HeldState(state, slot)
 
     def take_replaced_state(self) -> None:
         """Follow ``optimizer.state.clear()``, and entries that the user has removed or set."""
-        for slot, optimizer in self._held:
-            entries = optimizer.state
-            if type(entries.get(slot.param)) is not HeldState:
-                self._kept.optimizer_state.forget(slot)
-                slot.store.write_state(slot, dict(entries.get(slot.param, {})))
-                entries[slot.param] = HeldState(self._state, slot)
+        replaced = [
+            (slot, optimizer)
+            for slot, optimizer in self._held
+            if type(optimizer.state.get(slot.param)) is not HeldState
+        ]
+        remaining = {s for group in self._state.groups() for s in group.slots} if replaced else ()
+        for slot, optimizer in replaced:
+            self._kept.optimizer_state.forget(slot)
+            slot.store.write_state(slot, dict(optimizer.state.get(slot.param, {})))
+            if slot in remaining:
+                optimizer.state[slot.param] = HeldState(self._state, slot)
 
     def _check_added(self, optimizer: Optimizer, slots: list[Slot]) -> None:
         """``add_param_group`` may have given the optimizer a tensor that it can't update there."""

@@ -512,7 +512,7 @@ def parameters_move_between_groups(r):
         r.optimizer.add_param_group({"params": [r.w], "lr": 0.01})
 
 
-@at("before", raises=NOT_HERE)
+@at("before")
 def one_parameter_takes_another_s_place_in_a_group(r):
     params = r.optimizer.param_groups[0]["params"]
     if r.step == 0:
