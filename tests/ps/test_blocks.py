@@ -90,6 +90,7 @@ def test_a_lone_write_is_its_writers_until_the_next_update():
     step(block, 0, 0.5)
     step(block, 1, 0.5)
     assert "changed w in different ways" in str(read(block, 1)[0])
+    assert read(block, 0, "reset") and read(block, 1, "reset")
     assert read(block, 1)[0].tolist() == [0.5] * 3
 
 
