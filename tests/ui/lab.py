@@ -100,7 +100,7 @@ class Lab:
             "async ([n, a]) => { await jupyterapp.commands.execute(n, a) }", [name, args]
         )
 
-    def run_cell(self, index, wait=True):
+    def run_cell(self, index, wait=True, shows_traceback=False):
         """Run one of the notebook's cells as a user does; returns its element."""
         self.page.evaluate(
             """async ([index, wait]) => {
@@ -112,7 +112,7 @@ class Lab:
         )
         cell = self.page.locator(".jp-CodeCell").nth(index)
         failures = cell.locator(".jp-OutputArea-output", has_text="Traceback (most recent call")
-        assert not failures.count(), failures.inner_text()
+        assert shows_traceback or not failures.count(), failures.inner_text()
         return cell
 
     def kernel(self, script):

@@ -28,8 +28,8 @@ CELLS = [
 def test_bars_a_profile_and_a_failure_after_a_reload(tmp_path):
     with Lab(tmp_path, CELLS) as lab:
 
-        def output(index):
-            return lab.run_cell(index).locator(".jp-OutputArea")
+        def output(index, **options):
+            return lab.run_cell(index, **options).locator(".jp-OutputArea")
 
         lab.run_cell(0)
         bars = output(1)
@@ -52,9 +52,9 @@ def test_bars_a_profile_and_a_failure_after_a_reload(tmp_path):
         lab.wait_for_kernel()
         (tmp_path / "work" / "go").touch()
         until(lambda: lab.value("len(c.unseen_failures)"), "the failure")
-        status = output(5)
+        status = output(5, shows_traceback=True)
         expect(status).to_contain_text("unseen")
         expect(status.locator("table + p")).to_contain_text("trainer1 raised AssertionError: crash")
-        expect(output(6)).to_contain_text("failed in the background")
+        expect(output(6, shows_traceback=True)).to_contain_text("failed in the background")
         lab.page.set_viewport_size({"width": 1200, "height": 1900})
         lab.page.screenshot(path=tmp_path / "cells.png")
