@@ -55,6 +55,6 @@ def test_bars_a_profile_and_a_failure_after_a_reload(tmp_path):
         status = output(5, shows_traceback=True)
         expect(status).to_contain_text("unseen")
         expect(status.locator("table + p")).to_contain_text("trainer1 raised AssertionError: crash")
-        expect(output(6, shows_traceback=True)).to_contain_text("failed in the background")
+        expect(output(6)).to_contain_text("failed in the background")
         lab.page.set_viewport_size({"width": 1200, "height": 1900})
         lab.page.screenshot(path=tmp_path / "cells.png")
