@@ -237,6 +237,16 @@ def test_the_editor_says_that_it_is_tracing_and_then_shows_the_costs(lab, editor
     lab.page.set_viewport_size({"width": 640, "height": 1300})
     try:
         until(lambda: not clipped(explorer), "nothing to be clipped")
+        row(explorer, "blocks.[0-2]").press("f")
+        for index in range(3):
+            row(explorer, f"blocks.{index}").press("ArrowRight")
+            row(explorer, f"blocks.{index}.fc").press("ArrowRight")
+        table = explorer.locator(".nb-tree")
+        assert table.evaluate(
+            "(el) => { el.scrollTop = 0; return el.scrollHeight > el.clientHeight }"
+        )
+        frame, total = table.bounding_box(), explorer.locator('[data-total="total"]').bounding_box()
+        assert total["y"] + total["height"] <= frame["y"] + frame["height"] + 1
         shoot(explorer, "narrow")
     finally:
         lab.page.set_viewport_size({"width": 1400, "height": 1300})

@@ -68,7 +68,7 @@ function editorView(model, ui, link) {
         h("div.nb-line", { key: "search" },
           h("input.nb-search", { type: "search", placeholder: "Search names", "aria-label": "Search names", oninput: search }),
           h("span.nb-key", {}, h("span.nb-pinned", {}, "pinned"), h("span.nb-inferred", {}, "inferred"))),
-        rows,
+        h("div.nb-room", { key: "rows" }, rows),
         aboutRows && !ui.blamedInTree && error,
         state.notes.slice(0, 4).map((note) => h("div.nb-note", { key: note }, note)),
         state.notes.length > 4 && h("p.nb-faint", {}, `And ${state.notes.length - 4} more; nbdist.explain lists them.`)),

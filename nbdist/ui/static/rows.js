@@ -80,7 +80,7 @@ export function treeView(tree, state, ui, link) {
     !rows.length && h("div.nb-empty", {}, "No parameter has that in its name."),
     all.length > rows.length &&
       h("div.nb-empty", {}, `${all.length - rows.length} more rows. Search, or fold some.`),
-    !ui.search && state.totals.map(totalView));
+    !ui.search && h("div.nb-totals", { key: "totals", role: "rowgroup" }, state.totals.map(totalView)));
 }
 
 function totalView({ label, size, traffic }) {
