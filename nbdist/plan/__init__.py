@@ -3,7 +3,7 @@
 from nbdist.plan.devices import Device, Workers
 from nbdist.plan.errors import PlanError
 from nbdist.plan.layout import Layout, Split, chunk
-from nbdist.plan.mesh import Mesh
+from nbdist.plan.mesh import PP, Mesh
 from nbdist.plan.placement import (
     Block,
     ForwardPolicy,
@@ -17,6 +17,7 @@ from nbdist.plan.plan import Plan
 from nbdist.plan.resolution import layout_of, mesh_of, resolve
 
 __all__ = [
+    "PP",
     "Block",
     "Device",
     "ForwardPolicy",

@@ -9,9 +9,9 @@ from typing import Any
 
 from nbdist.plan.errors import PlanError, brief
 
-VERSION = 2
-ADDED_IN_2 = ("param_dtype", "reduce_dtype", "recompute")
-"""A plan that uses none of these is written as version 1, which older releases read."""
+VERSION = 3
+ADDED_IN = {"param_dtype": 2, "reduce_dtype": 2, "recompute": 2, "stages": 3, "microbatches": 3}
+"""A plan is written in the oldest version that has all that it uses, for older releases."""
 MAX_BYTES = 4 * 2**20
 MAX_DEPTH = 16
 
@@ -23,10 +23,10 @@ _CONSTANT = re.compile(rf"({_STRING})|\b(?:null|none)\b", re.IGNORECASE)
 
 def dumps(arguments: dict[str, Any]) -> str:
     """One entry a line, so that plans compare well under version control."""
-    version = 2 if any(arguments[name] for name in ADDED_IN_2) else 1
+    version = max((added for name, added in ADDED_IN.items() if arguments[name]), default=1)
     lines = [f'  "version": {version}']
     for name, value in arguments.items():
-        if version == 1 and name in ADDED_IN_2:
+        if ADDED_IN.get(name, 1) > version:
             continue
         if not isinstance(value, dict):
             text = json.dumps(value)

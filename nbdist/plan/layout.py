@@ -3,12 +3,12 @@
 `Layout.ranges` is the one device-to-slices map: storing, moving, saving and drawing all use it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache
 from typing import Any
 
-from nbdist.plan.mesh import Mesh
+from nbdist.plan.mesh import PP, Mesh
 
 Ranges = tuple[tuple[int, int], ...]
 """Ascending half-open index ranges along one dim. A trainer holds them end to end."""
@@ -51,20 +51,25 @@ class Split:
 
 @dataclass(frozen=True)
 class Layout:
-    """A placement on the mesh: one `Split` per dim. With no axes, the tensor is replicated."""
+    """A placement on the mesh: one `Split` per dim. With no axes, the tensor is whole.
+
+    Only the trainers of ``stages`` hold any of it, and each of those stages has all of it. Without
+    ``stages``, it lies over the whole mesh.
+    """
 
     dims: tuple[Split, ...]
+    stages: tuple[int, ...] = ()
 
     def __hash__(self) -> int:
         return self._hash
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Layout, (self.dims,)  # the hash of a string differs between processes
+        return Layout, (self.dims, self.stages)  # the hash of a string differs between processes
 
     @cached_property
     def _hash(self) -> int:
         """Layouts key the caches that let a model's many alike tensors share their work."""
-        return hash(self.dims)
+        return hash((self.dims, self.stages))
 
     @staticmethod
     @cache
@@ -80,24 +85,51 @@ class Layout:
         """The form that users write, such as ``("tp", None)``."""
         return tuple(dim.axes[0] if len(dim.axes) == 1 else dim.axes or None for dim in self.dims)
 
+    def on(self, stages: Iterable[int]) -> "Layout":
+        """The same cuts, on the sub-meshes of ``stages``."""
+        stages = tuple(sorted(set(stages)))
+        return self if stages == self.stages else Layout(self.dims, stages)
+
+    def holds(self, mesh: Mesh, rank: int) -> bool:
+        """Whether ``rank`` is on one of the tensor's stages. Its shard may still be empty."""
+        return not self.stages or mesh.stage(rank) in self.stages
+
+    def holders(self, mesh: Mesh) -> tuple[int, ...]:
+        return _holders(self.stages, mesh)
+
+    def is_replicated(self, mesh: Mesh) -> bool:
+        """Whether it is an ordinary tensor on every trainer. One that belongs to stages is not."""
+        return not self.stages and mesh.count(self.axes) == 1
+
     def only(self, axes: Sequence[str]) -> "Layout":
         """This layout, gathered along every axis but ``axes``."""
         return _only(self, tuple(axes))
 
     def ranges(self, shape: Sequence[int], mesh: Mesh, rank: int) -> tuple[Ranges, ...]:
         """For each dim, the indices that ``rank`` holds."""
+        if not self.holds(mesh, rank):
+            return ((),) * len(shape)
         return tuple(d.ranges(size, mesh, rank) for d, size in zip(self.dims, shape, strict=True))
 
     def local_shape(self, shape: Sequence[int], mesh: Mesh, rank: int) -> tuple[int, ...]:
+        """Off the tensor's stages it is ``(0,)``, so that even a scalar has no elements there."""
         return _local_shape(self, tuple(shape), mesh, rank)
+
+
+@lru_cache(maxsize=1024)
+def _holders(stages: tuple[int, ...], mesh: Mesh) -> tuple[int, ...]:
+    return tuple(rank for rank in range(mesh.size) if not stages or mesh.stage(rank) in stages)
 
 
 @lru_cache(maxsize=1024)
 def _only(layout: Layout, axes: tuple[str, ...]) -> Layout:
     kept = (replace(dim, axes=tuple(a for a in dim.axes if a in axes)) for dim in layout.dims)
-    return Layout(tuple(dim if dim.axes else Split() for dim in kept))
+    dims = tuple(dim if dim.axes else Split() for dim in kept)
+    return Layout(dims, layout.stages if PP in axes else ())
 
 
 @lru_cache(maxsize=4096)
 def _local_shape(layout: Layout, shape: tuple[int, ...], mesh: Mesh, rank: int) -> tuple[int, ...]:
+    if not layout.holds(mesh, rank):
+        return (0,)
     return tuple(sum(b - a for a, b in held) for held in layout.ranges(shape, mesh, rank))

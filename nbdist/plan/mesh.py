@@ -6,13 +6,20 @@ from functools import cached_property
 from itertools import product
 from math import prod
 
+PP = "pp"
+"""The axis along which the stages of a pipeline lie."""
+
 
 @dataclass(frozen=True)
 class Mesh:
-    """Ranks fill ``axes`` row-major. ``data`` names the axes that split the batch."""
+    """Ranks fill ``axes`` row-major. ``data`` names the axes that split the batch.
+
+    If it is ``staged``, each coordinate of `PP` is a stage, whose trainers are its sub-mesh.
+    """
 
     axes: tuple[tuple[str, int], ...]
     data: tuple[str, ...] = ()
+    staged: bool = False
 
     @cached_property
     def sizes(self) -> dict[str, int]:
@@ -26,6 +33,18 @@ class Mesh:
     def model(self) -> tuple[str, ...]:
         """The axes that split the model's compute."""
         return tuple(axis for axis in self.sizes if axis not in self.data)
+
+    @cached_property
+    def within_stage(self) -> tuple[str, ...]:
+        """The model axes that split a stage's compute."""
+        return tuple(axis for axis in self.model if not (self.staged and axis == PP))
+
+    @property
+    def stages(self) -> int:
+        return self.sizes[PP] if self.staged else 1
+
+    def stage(self, rank: int) -> int:
+        return self.index(rank, (PP,)) if self.staged else 0
 
     @cached_property
     def _strides(self) -> dict[str, int]:

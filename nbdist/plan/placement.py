@@ -112,6 +112,10 @@ class Resolved:
     was matched by a glob, and is to be skipped if it has another rank. ``recompute`` names the
     outermost modules that ``plan.recompute`` matches, and ``cast`` the parameters that
     ``plan.param_dtype`` changes.
+
+    ``stages`` names the modules at which stages 1, 2, … begin. ``stage_of`` gives the stages of the
+    dense parameters by the order in which the model registers its modules, until a trace tells
+    which stages read them. ``pins`` have no stages.
     """
 
     plan: Plan
@@ -122,6 +126,18 @@ class Resolved:
     keys: dict[str, str] = field(default_factory=dict)
     recompute: tuple[str, ...] = ()
     cast: frozenset[str] = frozenset()
+    stages: tuple[str, ...] = ()
+    stage_of: dict[str, tuple[int, ...]] = field(default_factory=dict)
+
+    def placement(self, param: ParamInfo) -> Placement:
+        """Where a parameter is until the plan has been completed."""
+        pin = self.pins.get(param.name) or Layout.replicated(len(param.shape))
+        return pin.on(self.stage_of.get(param.name, ())) if isinstance(pin, Layout) else pin
+
+    @property
+    def microbatches(self) -> int:
+        """How many one pipeline's step is to have: at least one for each trainer's batch."""
+        return max(self.plan.microbatches or 0, self.mesh.count(self.mesh.model))
 
     @property
     def policy(self) -> ForwardPolicy:

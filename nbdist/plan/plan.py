@@ -8,6 +8,7 @@ from typing import Any, NoReturn, TypeVar
 from nbdist.plan import files, syntax
 from nbdist.plan.devices import Device
 from nbdist.plan.errors import PlanError, brief, literal, suggest
+from nbdist.plan.stages import check_pipeline
 from nbdist.plan.syntax import Pin
 
 MODES = ("sync", "async", "geo")
@@ -52,6 +53,9 @@ class Plan:
             weights and optimizer state keep theirs. By default nothing is cast.
         reduce_dtype: The dtype of gradients as they travel. By default it is ``param_dtype``.
         recompute: Submodule names or globs. Backward computes their activations again.
+        stages: The submodules at which stages 1, 2, … of a pipeline begin, in the order in which
+            they run. The stages lie along the axis ``"pp"``, and each holds only its own tensors.
+        microbatches: How many one pipeline's step has. Each trainer's batch is at least one.
 
     Raises:
         PlanError: If the plan could fit no model. The rest is checked when it is applied.
@@ -69,6 +73,8 @@ class Plan:
     param_dtype: str | None = None
     reduce_dtype: str | None = None
     recompute: tuple[str, ...] = ()
+    stages: tuple[str, ...] = ()
+    microbatches: int | None = None
 
     def __init__(
         self,
@@ -85,6 +91,8 @@ class Plan:
         param_dtype: Any = None,
         reduce_dtype: Any = None,
         recompute: str | Sequence[str] | None = None,
+        stages: str | Sequence[str] | None = None,
+        microbatches: int | None = None,
     ) -> None:
         own = vars(self)
         own["mesh"] = None if mesh is None else _Entries(syntax.read_mesh(mesh))
@@ -114,6 +122,15 @@ class Plan:
                 own[name] = syntax.read_dtype(dtype)
         with syntax.blame("recompute"):
             own["recompute"] = syntax.read_names(recompute)
+        with syntax.blame("stages"):
+            own["stages"] = syntax.read_cuts(stages)
+        with syntax.blame("microbatches"):
+            number = None if microbatches is None else syntax.whole_number(microbatches, 1)
+            if number is not None and not self.stages:
+                raise PlanError("This divides a pipeline's step. Set stages=, or leave it out.")
+            own["microbatches"] = number
+        if self.stages:
+            check_pipeline(self.stages, self.mesh or {}, self.data_axes, self.place)
 
     @property
     def axes(self) -> tuple[str, ...]:

@@ -13,6 +13,7 @@ from nbdist.plan.layout import Layout, Split
 from nbdist.plan.mesh import Mesh
 from nbdist.plan.placement import Block, ParamInfo, Placement, Resolved, Served
 from nbdist.plan.plan import Plan
+from nbdist.plan.stages import stages_by_order
 from nbdist.plan.syntax import Pin, Spec, blame, dim_axes, names_devices, split_edge
 
 
@@ -55,12 +56,17 @@ def resolve(
     in_order = {param.name: pins[param.name] for param in params if param.name in pins}
     recompute = _match_recompute(plan, modules, run)
     cast = frozenset(param.name for param in params if param.computed(plan) is not param)
-    return Resolved(plan, mesh, in_order, activations, run, keys | edges, recompute, cast)
+    cuts = _match_stages(plan, modules, run, recompute)
+    staged = [p for p in params if p.kind == "dense" and not isinstance(pins.get(p.name), Served)]
+    stage_of = _guess_stages(cuts, modules, staged) if cuts else {}
+    return Resolved(
+        plan, mesh, in_order, activations, run, keys | edges, recompute, cast, cuts, stage_of
+    )
 
 
 def mesh_of(plan: Plan, trainers: int) -> Mesh:
     """The plan's mesh over that many trainers."""
-    mesh = Mesh(tuple((plan.mesh or {"dp": trainers}).items()), plan.data_axes)
+    mesh = Mesh(tuple((plan.mesh or {"dp": trainers}).items()), plan.data_axes, bool(plan.stages))
     if mesh.size != trainers:
         shape = " × ".join(f"{axis}={size}" for axis, size in mesh.axes)
         raise PlanError(
@@ -92,6 +98,45 @@ def _match_recompute(plan: Plan, modules: Sequence[str], run: dict[str, Device])
                 key,
             )
     return tuple(name for name in names if name in matched and _enclosing(name, matched) is None)
+
+
+def _match_stages(
+    plan: Plan, modules: Sequence[str], run: dict[str, Device], recompute: Sequence[str]
+) -> tuple[str, ...]:
+    """The module at which each stage but the first begins."""
+    names = dict.fromkeys(name for name in modules if name) if plan.stages else {}
+    cuts: list[str] = []
+    for key in plan.stages:
+        with blame("stages", key):
+            if not (found := matching(key, names)):
+                raise PlanError(_unknown(key, names, "submodule"))
+            if len(found) > 1:
+                raise PlanError(f"A stage begins at one module, but this matches {listing(found)}.")
+            if found[0] in cuts:
+                raise PlanError(f"{found[0]} begins two stages. Give each stage its own module.")
+            if (outer := _enclosing(found[0], run)) is not None:
+                raise PlanError(
+                    f"This is inside {outer or 'the model'}, which runs whole on {run[outer]}. "
+                    "Begin the stage at a module that runs on the trainers."
+                )
+            if (outer := _enclosing(found[0], recompute)) is not None:
+                raise PlanError(
+                    f"This is inside {outer}, which backward recomputes in one piece. Begin the "
+                    f"stage at {outer}, or recompute the modules inside that."
+                )
+        cuts.append(found[0])
+    return tuple(cuts)
+
+
+def _guess_stages(
+    cuts: Sequence[str], modules: Sequence[str], params: Sequence[ParamInfo]
+) -> dict[str, tuple[int, ...]]:
+    of_module = stages_by_order(cuts, modules)
+    owners = {p.name: (alias.rpartition(".")[0] for alias in (p.name, *p.aliases)) for p in params}
+    return {
+        name: tuple(sorted({of_module.get(owner, 0) for owner in own}))
+        for name, own in owners.items()
+    }
 
 
 def layout_of(spec: Spec) -> Layout:

@@ -82,6 +82,23 @@ def read_names(value: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name.strip() for name in names))
 
 
+def read_cuts(value: Any) -> tuple[str, ...]:
+    """The modules at which stages begin."""
+    names = () if value is None else [value] if isinstance(value, str) else value
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise PlanError(
+            f"{brief(value)} must be a list of the modules at which stages 1, 2, … begin, such as "
+            '["layers.6"].'
+        )
+    names = [name.strip() for name in names]
+    for name in names:
+        if not name:
+            raise PlanError("A name is empty. Stage 0 begins with the model, and needs no entry.")
+        if names.count(name) > 1:
+            raise PlanError(f"{brief(name)} begins two stages. Give each stage its own module.")
+    return tuple(names)
+
+
 def read_mesh(value: Any) -> dict[str, int]:
     mesh: dict[str, int] = {}
     for axis, size in pairs(value, "mesh"):

@@ -66,7 +66,7 @@ def tiles(shape: Sequence[int], placement: Placement, mesh: Mesh) -> list[Tile]:
         ]
     else:
         holders: dict[tuple[Ranges, ...], list[str]] = {}
-        for rank in range(mesh.size):
+        for rank in placement.holders(mesh):
             holders.setdefault(placement.ranges(shape, mesh, rank), []).append(f"trainer{rank}")
         pieces = [(tuple(names), ranges) for ranges, names in holders.items()]
     return [Tile(names, ranges, _boxes(shape, ranges)) for names, ranges in pieces]
@@ -125,7 +125,8 @@ def _complete(
     shape: tuple[int, ...], placement: Any, mesh: Mesh | Mapping[str, int], ps: int
 ) -> tuple[Placement, Mesh]:
     plan = Plan(mesh.axes, mesh.data) if isinstance(mesh, Mesh) else Plan(mesh)
-    mesh = Mesh(tuple((plan.mesh or {}).items()), plan.data_axes)
+    staged = isinstance(placement, Layout) and bool(placement.stages)
+    mesh = Mesh(tuple((plan.mesh or {}).items()), plan.data_axes, staged)
     if isinstance(placement, Layout | Served):
         return placement, mesh
     params = [ParamInfo("tensor", (), shape)]

@@ -106,7 +106,7 @@ MISTAKES = {
     'no "plaec". Did you mean "place"': respelled(('"place"', '"plaec"')),
     '"data" is given twice': respelled(('"data": "dp"', '"data": "dp", "Data": "tp"')),
     r'place\["norm.\*"\].*Did you mean "replicate"': respelled(("replicate", "replicat")),
-    "version 3.*Upgrade": respelled(('"version": 1', '"version": 3')),
+    "version 4.*Upgrade": respelled(('"version": 1', '"version": 4')),
     "is a JSON object": b"[1, 2]",
     "is empty": b" \n",
     "nested over": b"[" * 1_000_000,
