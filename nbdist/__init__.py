@@ -31,7 +31,7 @@ _PUBLIC = {
     "ui.editor": ("PlacementEditor",),
     "ui.traffic_view": ("TrafficView",),
 }
-_SUBMODULES = {"comm": "comm", "job": "job", "presets": "spmd.presets", "spmd": "spmd"}
+_SUBMODULES = {"comm": "comm", "job": "job", "presets": "planner.presets", "spmd": "spmd"}
 _HOME = {name: module for module, names in _PUBLIC.items() for name in names}
 
 # `from nbdist import *` must work without Lightning, which that class derives from.

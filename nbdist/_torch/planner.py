@@ -53,6 +53,15 @@ def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else 0
 
 
+def next_sequence_nr() -> int:
+    """Autograd numbers the nodes that a thread makes. The next one gets this number."""
+    return int(torch.autograd._get_sequence_nr())
+
+
+def sequence_nr(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
 class KernelCounter(TorchDispatchMode):
     """Counts the kernels that run inside, and the most bytes that their results hold at once."""
 
@@ -87,6 +96,10 @@ class KernelCounter(TorchDispatchMode):
         for tensor in fresh:
             self._hold(tensor)
         return result
+
+    @property
+    def live(self) -> int:
+        return self._live
 
     def level(self) -> int:
         """The most bytes held since the last call."""

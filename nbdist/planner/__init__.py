@@ -5,6 +5,7 @@ from nbdist.planner.explanation import Explanation
 from nbdist.planner.hardware import Hardware
 from nbdist.planner.moves import move_bytes
 from nbdist.planner.searching import Candidate, Search
+from nbdist.planner.stages import StageEstimate
 from nbdist.planner.study import Study, study_job
 from nbdist.planner.timing import StepTime
 
@@ -13,6 +14,7 @@ __all__ = [
     "Explanation",
     "Hardware",
     "Search",
+    "StageEstimate",
     "StepTime",
     "Study",
     "autoplan",

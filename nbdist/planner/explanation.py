@@ -12,6 +12,8 @@ from nbdist.plan.resolution import by_name
 from nbdist.planner import report
 from nbdist.planner.hardware import Hardware
 from nbdist.planner.memory import KINDS, Memory, account, activations
+from nbdist.planner.pages import Page
+from nbdist.planner.stages import StageEstimate, estimates
 from nbdist.planner.step import PlannedStep
 from nbdist.planner.timing import StepTime, estimate
 from nbdist.planner.traffic import predict
@@ -70,8 +72,12 @@ class Explanation:
 
     @property
     def ops(self) -> list[spmd.OpLayout]:
-        """Every op of forward, backward and update, with the layouts of its tensors."""
+        """Every op of forward, backward and update, with its stage and its tensors' layouts."""
         return list(self._completion.ops) if self._completion else []
+
+    def op_table(self, name: str = "*") -> Page:
+        """The `ops` whose names match a glob, as a table: each with its sub-mesh and tensors."""
+        return report.ops(self, name)
 
     @property
     def fallbacks(self) -> list[spmd.Fallback]:
@@ -88,9 +94,10 @@ class Explanation:
         """The transfers of one steady step."""
         held = self._memory
         devices = dict(zip(self.workers.trainer_devices, held.trainers, strict=True))
+        working = dict(zip(devices, held.working.tolist(), strict=True))
         by_device = {
             str(device): dict(zip(KINDS, row.tolist(), strict=True))
-            | {"peak": int(row.sum()) + held.working * (device in devices)}
+            | {"peak": int(row.sum()) + working.get(device, 0)}
             for device, row in (devices | held.elsewhere).items()
         }
         return predict(self.step, by_device, self._study.backend(self.hardware, self.workers))
@@ -111,7 +118,17 @@ class Explanation:
     @property
     def activations(self) -> int:
         """An estimate of the most bytes that a trainer holds of activations."""
-        return activations(self.step)
+        return max(activations(self.step, stage) for stage in range(self.mesh.stages))
+
+    @cached_property
+    def stages(self) -> list[StageEstimate]:
+        """Each stage of a pipeline: its sub-mesh, its parameters, and its time and memory."""
+        return estimates(self.step, self.hardware, self._memory)
+
+    @property
+    def microbatches(self) -> int:
+        """How many pass through one pipeline in a step, for batches like the example."""
+        return self.step.microbatches
 
     @cached_property
     def time(self) -> StepTime:
@@ -129,6 +146,18 @@ class Explanation:
         step, notes = self.step, [self.step.trace.caveat]
         if step.mesh.count(step.mesh.model) > 1 and step.completion is None:
             notes.append("Without an example, no layout is inferred and activations are left out.")
+        if step.completion is not None and (step.plan.microbatches or 0) > step.microbatches:
+            notes.append(
+                f"{step.microbatches} microbatches run, not {step.plan.microbatches}: a batch is "
+                "cut only between rows, and only if no op mixes its rows, as batch norm does."
+            )
+        if step.mesh.staged and step.trace.spans and not all(step.spans):
+            unseen = (
+                one.begins for one, own in zip(self.stages, step.spans, strict=True) if not own
+            )
+            notes.append(
+                f"The time and activations from {listing(unseen)} on count for the stage before."
+            )
         if step.mixed:
             notes.append(
                 f"Both split ops and eager code read {listing(step.mixed)}, so the job may send "

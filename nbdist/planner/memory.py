@@ -1,6 +1,7 @@
 """The bytes that each device holds during a step."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from math import prod
 
@@ -16,18 +17,18 @@ KINDS = ("parameter", "gradient", "optimizer")
 
 @dataclass(frozen=True)
 class Memory:
-    """Each array ends in one entry for each of `KINDS`, as they stand between backward and step."""
+    """What is stored has one entry for each of `KINDS`, as they stand between backward and step."""
 
     trainers: np.ndarray
     """On each trainer's own device."""
     elsewhere: dict[Device, np.ndarray]
-    working: int
-    """An estimate of how much more a trainer holds at its peak, in a pass or in the update."""
+    working: np.ndarray
+    """An estimate of how much more each trainer holds at its peak, in a pass or in the update."""
 
     @property
     def peak(self) -> int:
         """The estimated peak of the fullest device."""
-        trainer = int(self.trainers.sum(1).max()) + self.working
+        trainer = int((self.trainers.sum(1) + self.working).max())
         return max([trainer, *(int(held.sum()) for held in self.elsewhere.values())])
 
 
@@ -41,7 +42,8 @@ def account(step: PlannedStep) -> Memory:
         alike[layout, info.shape].append(info)
     for (layout, shape), infos in alike.items():
         per_element, fixed = np.sum([_rates(step, info) for info in infos], axis=0)
-        trainers += shards.elements(layout, shape, mesh)[:, None] * per_element + fixed
+        trainers += shards.elements(layout, shape, mesh)[:, None] * per_element
+        trainers[list(layout.holders(mesh))] += fixed
     borrowed, unreduced = 0, _sparse_gradients(step)
     for info, placement in step.served:
         if info.kind == "table":
@@ -62,17 +64,25 @@ def account(step: PlannedStep) -> Memory:
             held += rows * prod(info.shape[1:]) * per_element + fixed
             if info.kind == "sparse" and fixed[1]:  # the gradient's rows spread over the blocks
                 held[1] -= fixed[1] - fixed[1] * rows // info.rows
-    # Gradients are in `trainers`, but in the passes they come one by one.
-    dense = (pair for pair in step.on_mesh if pair[0].kind == "dense" and step.trains(pair[0]))
-    reduced = sum(_held(step, info, layout) * info.itemsize for info, layout in dense)
-    passes = peak.of_passes(step, unreduced) - reduced - sum(unreduced.values()) + borrowed
-    working = max(passes, _owned(step), _scratch(step)) + _frozen_casts(step)
-    return Memory(trainers, dict(elsewhere), working + sum(step.buffers.values()))
+    working = [_working(step, stage, unreduced, borrowed) for stage in range(mesh.stages)]
+    return Memory(trainers, dict(elsewhere), np.array(working)[shards.stages(mesh)])
+
+
+def _working(step: PlannedStep, stage: int, unreduced: Mapping[str, int], borrowed: int) -> int:
+    # Gradients are in `Memory.trainers`, but in the passes they come one by one.
+    dense = (pair for pair in step.held(stage) if pair[0].kind == "dense" and step.trains(pair[0]))
+    passes = borrowed - sum(_held(step, info, layout) * info.itemsize for info, layout in dense)
+    if step.mesh.staged:
+        passes += peak.of_stage(step, stage)
+    else:
+        passes += peak.of_passes(step, unreduced) - sum(unreduced.values())
+    most = max(passes, _owned(step), _scratch(step, stage))
+    return most + _frozen_casts(step, stage) + sum(step.buffers.values())
 
 
 def _held(step: PlannedStep, info: ParamInfo, layout: Layout) -> int:
-    """The elements that rank 0 stores."""
-    return int(shards.elements(layout, info.shape, step.mesh)[0])
+    """The elements that its first holder stores."""
+    return int(shards.elements(layout, info.shape, step.mesh)[layout.holders(step.mesh)[0]])
 
 
 def _sparse_gradients(step: PlannedStep) -> dict[str, int]:
@@ -80,20 +90,20 @@ def _sparse_gradients(step: PlannedStep) -> dict[str, int]:
     return {info.name: int(_rates(step, info)[1, 1]) for info in sparse}
 
 
-def _scratch(step: PlannedStep) -> int:
+def _scratch(step: PlannedStep, stage: int) -> int:
     """What the hungriest optimizer allocates in its step."""
     held: dict[int, int] = defaultdict(int)
-    for info, layout in step.on_mesh:
+    for info, layout in step.held(stage):
         if step.trains(info) and info.elementwise and (state := step.states.get(info.name)):
             held[state.optimizer] += _held(step, info, layout) * state.scratch
     return max(held.values(), default=0)
 
 
-def _frozen_casts(step: PlannedStep) -> int:
+def _frozen_casts(step: PlannedStep, stage: int) -> int:
     cast = step.target.resolved.cast & step.read
     return sum(
         _held(step, info, layout) * info.computed(step.plan).itemsize
-        for info, layout in step.on_mesh
+        for info, layout in step.held(stage)
         if info.name in cast and not info.requires_grad
     )
 
@@ -117,5 +127,7 @@ def _rates(step: PlannedStep, info: ParamInfo, served: Served | None = None) -> 
     return np.array([[info.itemsize, gradient, state.per_element], [0, sparse, state.fixed]])
 
 
-def activations(step: PlannedStep) -> int:
-    return round(step.trace.activations * peak.activation_share(step))
+def activations(step: PlannedStep, stage: int) -> int:
+    if step.mesh.staged:
+        return peak.stage_activations(step, stage)
+    return round(step.trace.activations * step.share(0).activations)

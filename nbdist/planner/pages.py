@@ -42,7 +42,7 @@ class PageTable:
         return f'<table style="margin:0.6em 0">{head}<tbody>{body}</tbody></table>'
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Page:
     """Each part is a table, some lines of text, or one text that keeps its layout."""
 
@@ -54,6 +54,8 @@ class Page:
 
     def html(self) -> str:
         return f"<div><b>{_escape(self.title)}</b>{''.join(map(_html, self.parts))}</div>"
+
+    __repr__, _repr_html_ = text, html
 
 
 def _text(part: PageTable | Sequence[str]) -> str:

@@ -11,7 +11,6 @@ from itertools import repeat
 from nbdist.planner import shards
 from nbdist.planner.step import PlannedStep
 from nbdist.planner.trace import Event
-from nbdist.planner.work_share import work_share
 
 
 def of_passes(step: PlannedStep, other_gradients: Mapping[str, int]) -> int:
@@ -19,9 +18,30 @@ def of_passes(step: PlannedStep, other_gradients: Mapping[str, int]) -> int:
     return _Playback(step, other_gradients).run()
 
 
-def activation_share(step: PlannedStep) -> float:
-    """Along model axes a trainer has the whole group's rows, of which it holds the pieces."""
-    return 1 if step.completion is None else work_share(step.completion).activations
+def of_stage(step: PlannedStep, stage: int) -> int:
+    """A stage has all its tiles and their gradients at once, and reduces only after backward."""
+    buckets, cast = step.buckets, step.target.resolved.cast
+    read = {name for span in step.spans[stage] for name in span.reads}
+    tiles = gradients = 0
+    for info, _ in step.on_mesh:
+        own = step.is_on(info.name, stage)
+        if info.kind == "dense" and (own or info.name in read):
+            size = step.tile_bytes([info.name], buckets.computed)
+            copied = info.name in buckets.tiles or (info.name in cast and info.requires_grad)
+            tiles += size * (copied or not own)
+            gradients += buckets.nbytes[info.name] * step.trains(info)
+    flat = sum(step.tile_bytes(one.names, buckets.reduced) for one in step.reductions_of(stage))
+    return gradients + max(tiles + stage_activations(step, stage), flat)
+
+
+def stage_activations(step: PlannedStep, stage: int) -> int:
+    """What every microbatch keeps for backward, and what one needs besides while it runs."""
+    if not (spans := step.spans[stage]):
+        return 0
+    first = next(iter(step.trace.calls.get(spans[0].module, ())), None)
+    kept = max(spans[-1].after - spans[0].before, 0) + (first.inputs if first else 0)
+    besides = max(max(span.most for span in spans) - spans[-1].after, 0)
+    return round((kept + besides / step.microbatches) * step.share(stage).activations)
 
 
 class _Playback:
@@ -53,7 +73,7 @@ class _Playback:
                 self._pushing[info.name] += sent.nbytes * (sent is not info)
 
     def run(self) -> int:
-        step, share, levels = self._step, activation_share(self._step), self._step.trace.levels
+        step, share, levels = self._step, self._step.share(0).activations, self._step.trace.levels
         for event, level in zip(step.trace.events, levels or repeat(0), strict=False):
             whole = tile = 0
             if event.what == "grad" and event.name in self._buckets.params and level:

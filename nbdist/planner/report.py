@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from nbdist.plan import Layout, ParamInfo
-from nbdist.plan.errors import literal
+from nbdist.plan.errors import listing, literal
+from nbdist.plan.tiles import Tile
 from nbdist.planner.pages import Page, PageTable, family, mesh_text
+from nbdist.spmd import TensorLayout
 from nbdist.traffic import format_bytes
+from nbdist.traffic.units import format_time
 
 if TYPE_CHECKING:
     from nbdist.planner.explanation import Explanation
 
 _MOST_LINES = 40
+_MOST_OPS = 200
 _MOST_SENTENCES = 5
 
 
@@ -22,6 +27,7 @@ def explanation(found: Explanation) -> Page:
     servers = len(found.workers.servers)
     title = f"Prediction for {mesh_text(found.mesh)}"
     title += f" and {servers} server{'s' * (servers > 1)}" * bool(servers)
+    title += f", {found.microbatches} microbatches" * found.mesh.staged
     kinds = found.traffic.by("kind")
     parts = ", ".join(f"{kind} {format_bytes(size)}" for kind, size in kinds.items())
     summary = [
@@ -34,7 +40,56 @@ def explanation(found: Explanation) -> Page:
         *_few([f"Conflict: {reshard}." for reshard in found.reshards], "reshards"),
         *found.notes,
     ]
-    return Page(title, [_parameters(found), _others(found), _workers(found), summary, remarks])
+    tables = _stages(found), _parameters(found), _others(found), _workers(found)
+    return Page(title, [*tables, summary, remarks])
+
+
+def ops(found: Explanation, glob: str) -> Page:
+    def tensors(listed: Sequence[TensorLayout]) -> str:
+        return ", ".join(_tensor(one) for one in listed if one.shape)
+
+    places = [Tile(stage.trainers, (), ()).label for stage in found.stages]
+    matched = [op for op in found.ops if fnmatchcase(op.name, glob)]
+    rows = [
+        [
+            op.stage,
+            op.name,
+            op.op,
+            "all" if op.submesh is None else f"stage {op.submesh}: {places[op.submesh]}",
+            tensors(op.inputs),
+            tensors(op.outputs),
+        ]
+        for op in matched[:_MOST_OPS]
+    ]
+    table = PageTable(("pass", "name", "op", "sub-mesh", "inputs", "outputs"), "<<<<<<", rows)
+    more = len(matched) - len(rows)
+    rest = [f"... and {more:,} more. Give a glob of their names."] * bool(more)
+    return Page(f"{len(matched):,} ops on {mesh_text(found.mesh)}", [table, rest])
+
+
+def _tensor(tensor: TensorLayout) -> str:
+    """Its shape, its spec if it is split, and "@" with its stages."""
+    layout = tensor.layout
+    split = f" {literal(layout.spec)}" * bool(layout.axes)
+    stages = f" @{'+'.join(map(str, layout.stages))}" * bool(layout.stages)
+    return "×".join(map(str, tensor.shape)) + split + stages
+
+
+def _stages(found: Explanation) -> PageTable | Sequence[str]:
+    sizes = {info.name: info.nbytes for info in found.params}
+    rows = [
+        [
+            str(index),
+            stage.begins or "the start",
+            Tile(stage.trainers, (), ()).label,
+            format_bytes(sum(sizes[name] for name in stage.parameters)),
+            format_time(stage.seconds),
+            format_bytes(stage.peak),
+        ]
+        for index, stage in enumerate(found.stages)
+    ]
+    header = "stage", "from", "sub-mesh", "parameters", "compute", "peak"
+    return PageTable(header, "<<<>>>", rows) if rows else ()
 
 
 def _few(sentences: Sequence[str], attribute: str) -> list[str]:
@@ -54,7 +109,11 @@ def _parameters(found: Explanation) -> PageTable:
             source = "with its module"
         else:
             source = "inferred" if isinstance(where, Layout) and where.axes else "default"
-        key = family(info.name), info.shape, "replicated" if whole else literal(where.spec), source
+        text = "replicated" if whole else literal(where.spec)
+        if stages := getattr(where, "stages", ()):
+            on = f"stage{'s' * (len(stages) > 1)} {listing(map(str, stages))}"
+            text = on if whole else f"{text} on {on}"
+        key = family(info.name), info.shape, text, source
         lines.setdefault(key, []).append(info)
     totals = {key: sum(sent.get(info.name, 0) for info in infos) for key, infos in lines.items()}
     shown = set(sorted(lines, key=lambda key: -totals[key])[:_MOST_LINES])

@@ -4,7 +4,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from nbdist.plan import Layout, Mesh, Split
+from nbdist.plan import PP, Layout, Mesh, Split
 
 
 @lru_cache(maxsize=512)
@@ -15,12 +15,23 @@ def groups(mesh: Mesh, axes: tuple[str, ...]) -> np.ndarray:
     return np.moveaxis(ranks, order, range(-len(order), 0)).reshape(-1, mesh.count(axes))
 
 
+@lru_cache(maxsize=64)
+def stages(mesh: Mesh) -> np.ndarray:
+    """Each rank's stage."""
+    found = np.zeros(mesh.size, np.int64)
+    if mesh.staged:
+        found[groups(mesh, (PP,))] = np.arange(mesh.stages)
+    return found
+
+
 @lru_cache(maxsize=2048)
 def elements(layout: Layout, shape: tuple[int, ...], mesh: Mesh) -> np.ndarray:
     """How many elements each rank holds."""
     counts = np.ones(mesh.size, np.int64)
     for split, size in zip(layout.dims, shape, strict=True):
         counts *= _extents(split, size, mesh)
+    if layout.stages:
+        counts *= np.isin(stages(mesh), layout.stages)
     counts.flags.writeable = False
     return counts
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from nbdist.job.survey import Target
 from nbdist.plan import Layout, Mesh, ParamInfo, Plan, Served, Workers
-from nbdist.planner import events
+from nbdist.planner import events, shards
 from nbdist.planner.optimizer_state import State, StateSize
-from nbdist.planner.trace import Event, StepTrace
-from nbdist.planner.work_share import work_share
+from nbdist.planner.trace import Event, KernelCounts, Span, StepTrace
+from nbdist.planner.work_share import WorkShare, work_share
 from nbdist.sharding import owners
 from nbdist.sharding.buckets import Buckets
 from nbdist.sharding.schedule import Action, Actions, build
@@ -53,6 +53,46 @@ class PlannedStep:
     def on_mesh(self) -> list[tuple[ParamInfo, Layout]]:
         placed = ((info, self.target.placements[info.name]) for info in self.params)
         return [(info, where) for info, where in placed if isinstance(where, Layout)]
+
+    def ranks(self, stage: int) -> list[int]:
+        """A stage's trainers. A plan without stages has one, stage 0."""
+        return (shards.stages(self.mesh) == stage).nonzero()[0].tolist()
+
+    def held(self, stage: int) -> list[tuple[ParamInfo, Layout]]:
+        """Those of `on_mesh` that a stage's trainers store."""
+        return [pair for pair in self.on_mesh if self.is_on(pair[0].name, stage)]
+
+    def is_on(self, name: str, stage: int) -> bool:
+        return stage in (getattr(self.target.placements[name], "stages", ()) or [stage])
+
+    @cached_property
+    def spans(self) -> list[list[Span]]:
+        """The trace's, for each stage."""
+        begins = {module: stage for stage, module in enumerate(self.target.resolved.stages, 1)}
+        found: list[list[Span]] = [[] for _ in range(self.mesh.stages)]
+        stage = 0
+        for span in self.trace.spans:
+            stage = begins.get(span.module, stage)
+            found[stage].append(span)
+        return found
+
+    def work(self, stage: int) -> KernelCounts:
+        """A stage's part of one trainer's batch."""
+        if not self.mesh.staged:
+            return self.trace.work
+        return KernelCounts(*map(sum, zip(*(span.work for span in self.spans[stage]), strict=True)))
+
+    def share(self, stage: int) -> WorkShare:
+        if self.completion is None:
+            return WorkShare(self.mesh.stages, self.mesh.stages)
+        return work_share(self.completion, stage if self.mesh.staged else None)
+
+    @property
+    def microbatches(self) -> int:
+        """How many times a stage runs its ops in a step."""
+        if not self.mesh.staged:
+            return 1
+        return int((self.completion or self.target.resolved).microbatches)
 
     @cached_property
     def served(self) -> list[tuple[ParamInfo, Served]]:
@@ -99,7 +139,9 @@ class PlannedStep:
         seen: Iterable[Event] = self.trace.events
         if self.completion is not None:
             seen = events.as_recorded(self.trace.events, self.recorded, work_share(self.completion))
-        late = {info.name for info in self.own_gradients()}
+        if self.mesh.staged:  # a stage keeps its tiles until backward
+            seen = (e for e in seen if e.what in ("read", "grad") or e.name not in self.recorded)
+        late = {info.name for info in self.late_gradients()}
         seen = (event for event in seen if event.what != "grad" or event.name not in late)
         return events.scheduled(seen, self.buckets, self.recorded)
 
@@ -107,6 +149,12 @@ class PlannedStep:
     def gathers(self) -> Counter[tuple[int, str]]:
         """How often each bucket is gathered in each phase."""
         return Counter((one.target, one.phase) for one in self.schedule if one.op == "gather")
+
+    def gathers_of(self, stage: int) -> list[tuple[int, int]]:
+        """The buckets that a stage gathers, each with how often in one phase."""
+        names, is_whole = self.buckets.gathers, self.buckets.is_whole
+        found = ((bucket, times) for (bucket, _), times in self.gathers.items())
+        return [(b, n) for b, n in found if is_whole(b) or self.is_on(names[b][0], stage)]
 
     def gathered_bytes(self, bucket: int) -> int:
         names = self.buckets.gathers[bucket]
@@ -157,12 +205,15 @@ class PlannedStep:
 
     @cached_property
     def reductions(self) -> list[Reduction]:
-        """The schedule's, and those at the end of backward of `own_gradients`."""
+        """The schedule's, and those at the end of backward of `late_gradients`."""
         runs = [action.target for action in self.schedule if action.op == "reduce"]
-        runs += self.buckets.reductions(info.name for info in self.own_gradients())
+        runs += self.buckets.reductions(info.name for info in self.late_gradients())
         data = [axis for axis in self.mesh.data if self.mesh.sizes[axis] > 1]
         axes = ((names, self.buckets.data_axes[names[0]]) for names in runs)
         return [Reduction(n, cut, tuple(a for a in data if a not in cut)) for n, cut in axes]
+
+    def reductions_of(self, stage: int) -> list[Reduction]:
+        return [one for one in self.reductions if self.is_on(one.names[0], stage)]
 
     def own_gradients(self) -> list[ParamInfo]:
         """Those that eager code makes for a trainer's own rows: model axes sum them whole."""
@@ -170,6 +221,15 @@ class PlannedStep:
             return []
         dense = (info for info, _ in self.on_mesh if info.kind == "dense")
         return [info for info in dense if self.trains(info) and info.name not in self.recorded]
+
+    def ties(self) -> list[tuple[ParamInfo, Layout]]:
+        """Those on several stages, each of which makes a part of the gradient."""
+        shared = (pair for pair in self.on_mesh if len(pair[1].stages) > 1)
+        return [pair for pair in shared if self.trains(pair[0]) and pair[0].name in self.recorded]
+
+    def late_gradients(self) -> list[ParamInfo]:
+        """Those that are summed along model axes as backward ends, and only then reduced."""
+        return self.own_gradients() + [info for info, _ in self.ties()]
 
     def touched_rows(self, info: ParamInfo) -> int:
         """How many distinct rows of a sparse embedding or a table one trainer looks up."""

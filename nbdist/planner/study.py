@@ -153,11 +153,13 @@ class Study:
         pins: Plan | None = None,
         hardware: Any = None,
     ) -> Plan:
-        """See `nbdist.autoplan`. The mesh of ``pins`` is kept only if a pin names its axes."""
+        """See `nbdist.autoplan`. The mesh of ``pins`` is kept only if pins or stages need it."""
         from nbdist.planner.searching import run
 
-        if pins is not None and not any(
-            isinstance(pin, tuple) and set(pin) - {None} for pin in pins.place.values()
+        if (
+            pins is not None
+            and not pins.stages
+            and not any(isinstance(pin, tuple) and set(pin) - {None} for pin in pins.place.values())
         ):
             pins = pins.replace(mesh=None, data=None)
         return run(self, self._known(workers), memory, pins, hardware).plan

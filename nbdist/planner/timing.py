@@ -4,11 +4,11 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from math import ceil, log2
 
-from nbdist.plan import Mesh
+from nbdist.plan import PP, Mesh
 from nbdist.planner import served, shards
 from nbdist.planner.hardware import Hardware
 from nbdist.planner.step import PlannedStep
-from nbdist.planner.work_share import WorkShare, work_share
+from nbdist.planner.trace import KernelCounts
 from nbdist.traffic.units import format_time
 
 # What nbdist's own Python costs, in kernel launches.
@@ -45,12 +45,24 @@ _PARTS = ("compute", "optimizer", "communication")
 
 
 def estimate(step: PlannedStep, hardware: Hardware) -> StepTime:
-    network = _Network(step.mesh, hardware)
-    compute = _compute(step, hardware)
-    overlapping = _data_axes(step, network) + _servers(step, hardware)
-    hidden = hardware.overlap * min(compute, overlapping)
-    exposed = overlapping - hidden + _model_axes(step, network) + _exchanges(step, network)
-    return StepTime(compute, _optimizer(step, hardware), exposed, hidden, hardware)
+    """Stages run as under GPipe, and reduce their gradients only once the pipeline has drained."""
+    network, stages = _Network(step.mesh, hardware), range(step.mesh.stages)
+    busy = [compute_time(step, hardware, stage) for stage in stages]
+    recording = _recording(step) * hardware.op_time
+    filling = sum(max(seconds - recording, 0) for seconds in sorted(busy)[:-1]) / step.microbatches
+    compute = max(busy) + filling
+    overlapping = max(_data_axes(step, network, stage) for stage in stages)
+    overlapping += _servers(step, hardware)
+    hidden = hardware.overlap * min(compute, overlapping) * (not step.mesh.staged)
+    exposed = overlapping - hidden + _exchanges(step, network)
+    exposed += max(_model_axes(step, network, stage) for stage in stages)
+    update = max(_optimizer(step, hardware, stage) for stage in stages)
+    return StepTime(compute, update, exposed, hidden, hardware)
+
+
+def kernel_time(work: KernelCounts, hardware: Hardware) -> float:
+    products = work.flops / hardware.flops + work.half_flops / hardware.half_flops
+    return _kernels(hardware, work.ops, products + work.touched / hardware.memory_bandwidth)
 
 
 def _kernels(hardware: Hardware, launches: float, seconds: float) -> float:
@@ -58,28 +70,34 @@ def _kernels(hardware: Hardware, launches: float, seconds: float) -> float:
     return launching + seconds - hardware.overlap * min(launching, seconds)
 
 
-def _compute(step: PlannedStep, hardware: Hardware) -> float:
-    """Forward and backward, and the copies into and out of buckets."""
-    work = step.trace.work
-    share = WorkShare() if step.completion is None else work_share(step.completion)
+def _recording(step: PlannedStep) -> float:
+    """The launches that every trainer spends on its own batch, whichever ops it then runs."""
+    return step.trace.work.ops * _PER_RECORDED_OP * (step.completion is not None) + _PER_STEP
+
+
+def compute_time(step: PlannedStep, hardware: Hardware, stage: int) -> float:
+    """A stage's forward and backward, and the copies into and out of buckets."""
+    work, share, runs = step.work(stage), step.share(stage), step.microbatches
+    read = {n for span in step.spans[stage] for n in span.reads} if step.mesh.staged else step.read
     weights = tiles = 0
     for info, _ in step.on_mesh:
-        passes = (info.name in step.read) * (2 + step.trains(info)) * (info.kind == "dense")
+        passes = (info.name in read) * (2 + step.trains(info)) * (info.kind == "dense")
         weights += passes * step.buckets.computed[info.name].nbytes
         tiles += passes * step.tile_bytes([info.name], step.buckets.computed)
-    touched = max(work.touched - weights, 0) * share.activations + min(tiles, work.touched)
-    launches = work.ops * (1 + _PER_RECORDED_OP * (step.completion is not None)) + _PER_STEP
-    for names, _, _ in step.reductions:
+    touched = max(work.touched - weights, 0) * share.activations
+    touched += min(tiles, work.touched) * (2 * runs - 1)  # each further run also adds gradients up
+    launches = work.ops * runs + _recording(step)
+    for names, _, _ in step.reductions_of(stage):
         touched += 4 * step.tile_bytes(names, step.buckets.reduced)
         launches += _PER_GRADIENT * len(names)
-    touched += sum(2 * step.gathered_bytes(bucket) * n for (bucket, _), n in step.gathers.items())
-    cast = step.target.resolved.cast
+    touched += sum(2 * step.gathered_bytes(bucket) * n for bucket, n in step.gathers_of(stage))
+    cast = {name for name in step.target.resolved.cast if step.is_on(name, stage)}
     touched += 3 * sum(
         step.buckets.nbytes.get(info.name, 0)
         for info in step.params
         if info.name in cast and step.trains(info)
     )
-    held_elsewhere = {*step.buckets.tiles, *cast}
+    held_elsewhere = {*(name for name in step.buckets.tiles if step.is_on(name, stage)), *cast}
     held_elsewhere |= {info.name for info, _ in step.served}
     reads = sum(e.what == "read" and e.name in held_elsewhere for e in step.trace.events)
     launches += reads * _PER_INTERCEPTED_READ + len(held_elsewhere) * _PER_INTERCEPTED_TENSOR
@@ -89,11 +107,12 @@ def _compute(step: PlannedStep, hardware: Hardware) -> float:
     )
 
 
-def _optimizer(step: PlannedStep, hardware: Hardware) -> float:
+def _optimizer(step: PlannedStep, hardware: Hardware, stage: int) -> float:
     """The update of a trainer's own tensors, or of the busiest server's if that takes longer."""
     launches: dict[str, float] = defaultdict(float)
     touched: dict[str, float] = defaultdict(float)
-    for info in step.params:
+    rank = step.ranks(stage)[0]
+    for info in (info for info in step.params if step.is_on(info.name, stage)):
         if info.name not in step.states or not step.trains(info) or info.kind == "table":
             continue
         slots = step.state(info).per_element / info.itemsize
@@ -105,7 +124,9 @@ def _optimizer(step: PlannedStep, hardware: Hardware) -> float:
         elif info in step.owners:
             parts = [("trainer0", info.nbytes // len(set(step.owners.values())))]
         else:
-            parts = [("trainer0", shards.elements(where, info.shape, step.mesh)[0] * info.itemsize)]
+            parts = [
+                ("trainer0", shards.elements(where, info.shape, step.mesh)[rank] * info.itemsize)
+            ]
         for worker, size in parts:
             # SGD reads two tensors and writes one; each slot of state adds kernels of its own.
             launches[worker] += 1 + 3 * slots
@@ -144,14 +165,14 @@ class _Network:
         return len({rank // (self.hardware.host_size or self.mesh.size) for rank in members})
 
 
-def _data_axes(step: PlannedStep, network: _Network) -> float:
+def _data_axes(step: PlannedStep, network: _Network, stage: int) -> float:
     mesh, buckets, seconds = step.mesh, step.buckets, 0.0
     everyone = network.along(tuple(mesh.sizes))
-    for (bucket, _), times in step.gathers.items():
+    for bucket, times in step.gathers_of(stage):
         if not step.buckets.is_whole(bucket):
             members = network.along(buckets.data_axes[buckets.gathers[bucket][0]])
             seconds += times * network.ring(members, step.gathered_bytes(bucket))
-    for names, scattered, summed in step.reductions:
+    for names, scattered, summed in step.reductions_of(stage):
         size = step.tile_bytes(names, buckets.reduced)
         seconds += network.ring(network.along(scattered), size)
         seconds += network.ring(network.along(summed), size / mesh.count(scattered), laps=2)
@@ -167,17 +188,23 @@ def _data_axes(step: PlannedStep, network: _Network) -> float:
     return seconds
 
 
-def _model_axes(step: PlannedStep, network: _Network) -> float:
+def _model_axes(step: PlannedStep, network: _Network, stage: int) -> float:
     """These lie on the critical path."""
     if step.completion is None:
         return 0.0
     seconds, group = 0.0, network.along(step.mesh.model)
-    for op, members, label in work_share(step.completion).collectives:
+    for op, members, label in step.share(stage).collectives:
         size = sum(sum(one) if isinstance(one, tuple) else one for _, one in label.tensors)
-        if op == "send":  # one of an exchange with every peer
+        if op == "send" and step.mesh.stage(members[0]) != step.mesh.stage(members[1]):
+            seconds += network.ring(list(members), 2 * size)
+        elif op == "send":  # one of an exchange with every peer
             seconds += network.ring(list(members), 2 * size, calls=1 / (len(group) - 1))
         else:
             seconds += network.ring(list(members), size, laps=2 if op == "all_reduce" else 1)
+    for info, layout in step.ties():
+        holders = [network.along((PP,))[index] for index in layout.stages]
+        size = step.tile_bytes([info.name], step.buckets.reduced) * (stage in layout.stages)
+        seconds += network.ring(holders, size, laps=2)
     for names in step.buckets.averages(info.name for info in step.own_gradients()):
         size = sum(step.buckets.reduced[name].nbytes for name in names)
         seconds += network.ring(group, size, laps=2)

@@ -38,6 +38,21 @@ class KernelCounts(NamedTuple):
     touched: float = 0
 
 
+class Span(NamedTuple):
+    """From a module's first call up to the next first call of any, and the backward of that.
+
+    The bytes of activations are those held ``before`` and ``after`` it in forward, and the ``most``
+    that are held during it in either pass.
+    """
+
+    module: str
+    work: KernelCounts
+    reads: tuple[str, ...]
+    before: int
+    after: int
+    most: int
+
+
 class ModuleCall(NamedTuple):
     """The bytes of a module's inputs and outputs in one call, and of their gradients."""
 
@@ -61,6 +76,7 @@ class StepTrace:
     """The most bytes that forward and backward hold at once, beside the parameters' own."""
     levels: tuple[int, ...] = ()
     """The same for the time up to each event, and after the last."""
+    spans: tuple[Span, ...] = ()
     caveat: str | None = None
     compiled: "StepTrace | None" = None
     """For a model with compiled modules, its step under a plan without model axes."""

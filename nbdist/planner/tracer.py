@@ -21,6 +21,7 @@ from nbdist._torch import autograd, tracing
 from nbdist._torch import planner as private
 from nbdist.plan import ForwardPolicy, ParamInfo, PlanError
 from nbdist.planner.compiled import CompiledEvents
+from nbdist.planner.spans import SpanRecorder
 from nbdist.planner.trace import Event, KernelCounts, Lookup, ModuleCall, StepTrace
 from nbdist.ps.tables import DynamicEmbedding
 from nbdist.sharding import parameter
@@ -99,6 +100,7 @@ class _FakeTensorRun(DryRun):
         self._events: list[Event] = []
         self._compiled = CompiledEvents(self.model, compiled)
         self._counter, self._levels = private.KernelCounter(), list[int]()
+        self._spans = SpanRecorder(self._counter)
         self._lookups: dict[str, list[Lookup]] = defaultdict(list)
         self._calls: dict[str, list[ModuleCall]] = defaultdict(list)
         for name, param in self.model.named_parameters():
@@ -124,13 +126,16 @@ class _FakeTensorRun(DryRun):
                 output = self.model(*args, **kwargs)
             roots = roots_of(output if loss is None else loss(output))
             del output
-            _refuse_foreign(roots, set(map(id, self.model.parameters())))
+            nodes = _nodes(roots)
+            _refuse_foreign(nodes, set(map(id, self.model.parameters())))
+            self._spans.begin_backward(nodes)
             torch.autograd.backward(roots, [torch.ones_like(root) for root in roots])
         work = KernelCounts(counter.ops, counter.flops, counter.half_flops, counter.touched)
         trained = frozenset(event.name for event in self._events if event.what == "grad")
         found = tuple(self._events), trained, dict(self._lookups)
-        levels = *self._levels, counter.level()
-        trace = StepTrace(*found, dict(self._calls), work, counter.peak, levels)
+        levels = *self._levels, self._spans.level()
+        spans = self._spans.finish()
+        trace = StepTrace(*found, dict(self._calls), work, counter.peak, levels, spans)
         return replace(trace, compiled=self._compiled.replacing(trace))
 
     def call(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -156,7 +161,9 @@ class _FakeTensorRun(DryRun):
     def _note(self, what: Any, name: str, ticket: int = 0) -> None:
         self._events.append(event := Event(what, name, _phase(), ticket, len(self._events)))
         self._compiled.note(event)
-        self._levels.append(self._counter.level())
+        self._levels.append(self._spans.level())
+        if what == "read" and event.phase == "forward":
+            self._spans.read(name)
 
     def _pack(self, tensor: Tensor) -> Callable[[], Tensor]:
         """Mirrors `nbdist.sharding.saved`: a parameter, a view or a cast of one is not kept."""
@@ -195,6 +202,8 @@ class _FakeTensorRun(DryRun):
 
         @wraps(forward)
         def noted(*args: Any, **kwargs: Any) -> Any:
+            if _phase() == "forward":
+                self._spans.enter(name)
             with self._compiled.forward_of(module, _phase(), len(self._events)):
                 output = forward(*args, **kwargs)
             self._note_call(name, args, kwargs, output)
@@ -225,14 +234,18 @@ def _ids(ids: Tensor, distinct: bool, rows: int | None = None) -> tuple[int, ...
     return tuple(sorted(set(flat)) if distinct else flat)
 
 
-def _refuse_foreign(roots: Sequence[Tensor], own: set[int]) -> None:
-    stack = [root.grad_fn for root in roots]
+def _nodes(roots: Sequence[Tensor]) -> set[Any]:
+    """Those that backward would run."""
+    stack: list[Any] = [root.grad_fn for root in roots]
     seen = set(stack)
     while stack:
-        node: Any = stack.pop()
-        leaf = getattr(node, "variable", None)
-        if isinstance(leaf, nn.Parameter) and id(leaf) not in own:
-            raise _ForeignParameter
-        earlier = {edge for edge, _ in node.next_functions if edge is not None} - seen
+        earlier = {edge for edge, _ in stack.pop().next_functions if edge is not None} - seen
         seen |= earlier
         stack += earlier
+    return seen
+
+
+def _refuse_foreign(nodes: set[Any], own: set[int]) -> None:
+    leaves = (getattr(node, "variable", None) for node in nodes)
+    if any(isinstance(leaf, nn.Parameter) and id(leaf) not in own for leaf in leaves):
+        raise _ForeignParameter

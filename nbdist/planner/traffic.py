@@ -7,7 +7,7 @@ from math import prod
 
 import numpy as np
 
-from nbdist.plan import Layout, Mesh, ParamInfo
+from nbdist.plan import PP, Layout, Mesh, ParamInfo
 from nbdist.planner import served, shards
 from nbdist.planner.step import PlannedStep
 from nbdist.sharding import tiles
@@ -72,6 +72,13 @@ class _TrafficBuilder:
         for info in step.own_gradients():
             label = Label("gradient", "backward", ((info.name, info.reduced(step.plan).nbytes),))
             self._collective("all_reduce", shards.groups(mesh, mesh.model), label)
+        for info, layout in step.ties():
+            info, tile = step.buckets.reduced[info.name], layout.only(mesh.model)
+            lines = shards.groups(mesh, (PP,))[:, list(layout.stages)]
+            sizes = shards.elements(tile, info.shape, mesh)[lines[:, 0]] * info.itemsize
+            for size in np.unique(sizes).tolist():
+                label = Label("gradient", "backward", ((info.name, size),))
+                self._collective("all_reduce", lines[sizes == size], label)
         for names, scattered, summed in step.reductions:
             for name in names:
                 info, layout = step.buckets.reduced[name], step.buckets.params[name][1]
@@ -167,6 +174,8 @@ def _alike_groups(
 ) -> list[tuple[np.ndarray, int | tuple[int, ...]]]:
     """The groups along ``axes`` whose shards have the same sizes, each with those sizes."""
     groups = shards.groups(mesh, axes)
+    if layout.stages:
+        groups = groups[np.isin(shards.stages(mesh)[groups[:, 0]], layout.stages)]
     sizes = (shards.elements(layout, shape, mesh) * itemsize)[groups]
     alike: dict[tuple[int, ...], list[int]] = {}
     for line, row in enumerate(sizes.tolist()):

@@ -6,28 +6,35 @@ from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
+from nbdist.plan import PP
 from nbdist.sharding.buckets import tile_elements
 
 
 class WorkShare(NamedTuple):
-    """A share is 1 if the work is split evenly, and the model group's size if it is not split."""
+    """A share is 1 if the work is split evenly, and the model group's size if it is not split.
+
+    A stage does its part of the work for every batch of its pipeline, so an even split of that part
+    gives the number of stages.
+    """
 
     flops: float = 1
     activations: float = 1
     collectives: tuple[Any, ...] = ()
-    """Those of rank 0, which holds the largest pieces."""
+    """Those of the first rank, which holds the largest pieces."""
     copied: frozenset[str] = frozenset()
     """The parameters that are resharded, or repeated for each batch: autograd saves that copy."""
     fetches: frozenset[tuple[str, str, int]] = frozenset()
     """A parameter, a phase and which of its reads in that phase is some program's first."""
 
 
-@lru_cache(maxsize=4)
-def work_share(completion: Any) -> WorkShare:
+@lru_cache(maxsize=32)
+def work_share(completion: Any, stage: int | None = None) -> WorkShare:
     mesh = completion.mesh
-    axes, copied = [axis for axis in mesh.model if mesh.sizes[axis] > 1], set()
+    axes, copied = [axis for axis in mesh.within_stage if mesh.sizes[axis] > 1], set()
     whole = local = whole_flops = local_flops = 0
     for op in completion.forward_ops():
+        if stage is not None and op.submesh != stage:
+            continue
         whole_flops, local_flops = whole_flops + op.flops, local_flops + op.local_flops
         for name, _, _, layout, repeated in op.inputs:
             stored = completion.layouts.get(name)
@@ -38,9 +45,9 @@ def work_share(completion: Any) -> WorkShare:
                 whole += prod(shape) * dtype.itemsize
                 local += tile_elements(layout, shape, mesh) * dtype.itemsize
     return WorkShare(
-        local_flops / whole_flops if whole_flops else 1,
-        local * mesh.count(mesh.model) / whole if whole else 1,
-        tuple(completion.collectives(0)),
+        local_flops / whole_flops if whole_flops else mesh.stages,
+        local * mesh.count(mesh.model) / whole if whole else mesh.stages,
+        tuple(completion.collectives(mesh.peers(0, [PP])[stage] if stage else 0)),
         frozenset(copied),
         frozenset(_fetches(completion)),
     )

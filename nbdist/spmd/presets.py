@@ -68,7 +68,7 @@ def _dense(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
 
 def _pairs(model: nn.Module, example: Any) -> tuple[dict[str, Layout], Propagation]:
     """Cut the output features of each layer in turn, wherever a later layer sums the cut away."""
-    propagation, seeds = Propagation(_tracer(model, example).trace().graphs, {}), {}
+    propagation, seeds = Propagation(tracer_for(model, example).trace().graphs, {}), {}
     candidates = []
     for op, tensors in propagation.calls:
         for key, dims in zip(tensors, op.signature.operands, strict=False):
@@ -104,7 +104,7 @@ def _closes(propagation: Propagation, spread: Spread) -> bool:
     return not spread.blocked and bool(ends) and max(begins) < min(ends)
 
 
-def _tracer(model: nn.Module, example: Any) -> Tracer:
+def tracer_for(model: nn.Module, example: Any) -> Tracer:
     if isinstance(example, Tracer):
         return example
     if (given := outline(example)) is not None:

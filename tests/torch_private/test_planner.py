@@ -51,3 +51,9 @@ def test_attention_on_the_cpu_has_flops():
     with planner.KernelCounter() as counter:
         F.scaled_dot_product_attention(q, q, q)
     assert counter.flops == 2 * 2 * (2 * 8 * 8 * 4)
+
+
+def test_autograd_numbers_its_nodes_in_order():
+    x = torch.ones(1, requires_grad=True).exp()
+    mark = planner.next_sequence_nr()
+    assert planner.sequence_nr(x.grad_fn) < mark == planner.sequence_nr(x.sin().grad_fn)
