@@ -6,7 +6,7 @@ from functools import cached_property
 from math import prod
 from typing import Any
 
-from nbdist.plan import Device, ParamInfo, Plan, PlanError, Workers, resolve
+from nbdist.plan import PP, Device, ParamInfo, Plan, PlanError, Workers, resolve
 from nbdist.plan.resolution import matching, misfit
 from nbdist.plan.syntax import dim_axes, names_devices, split_edge
 
@@ -52,6 +52,8 @@ class PlanDraft:
     def set(self, **changes: Any) -> "PlanDraft":
         if changes.get("ps_mode", "async") != "async":
             changes.setdefault("ps_staleness", None)
+        if not changes.get("stages", True):
+            changes.setdefault("microbatches", None)
         return self.but(self.arguments | changes)
 
     def but(self, arguments: dict[str, Any]) -> "PlanDraft":
@@ -73,6 +75,10 @@ class PlanDraft:
         recompute = [k for k in self.arguments["recompute"] if _mark(k) not in self.proposed]
         return self.set(place=place, recompute=tuple(recompute))
 
+    @property
+    def has_proposed_stages(self) -> bool:
+        return not self.proposed.isdisjoint(_stage_marks(self.arguments["stages"]))
+
     def is_own(self, key: str) -> bool:
         return _mark(key, self.place.get(key)) in self.own
 
@@ -90,7 +96,7 @@ class PlanDraft:
             for key, pin in self.place.items()
             if key not in entries and not ((own := covered(key, pin, names)) and own <= taken)
         }
-        return self.set(place=kept | entries)._owning(entries)
+        return self.set(place=kept | entries)._owning(_marks(entries))
 
     def recomputing(self, keys: Sequence[str], on: bool, modules: Sequence[str]) -> "PlanDraft":
         """Add or remove modules in ``recompute``. A glob that also names others is spelled out."""
@@ -103,7 +109,7 @@ class PlanDraft:
                 changes = named.issuperset(own or [key]) if on else not named.isdisjoint(own)
                 kept += [name for name in own if name not in named] if changes else [key]
         added = keys if on else ()
-        return self.set(recompute=(*kept, *added))._owning(dict.fromkeys(added))
+        return self.set(recompute=(*kept, *added))._owning(_marks(dict.fromkeys(added)))
 
     def unpinned(self, freed: Collection[str], names: Names) -> "PlanDraft":
         """Leave parameters to be inferred. A glob that also pins others is spelled out for them."""
@@ -166,6 +172,21 @@ class PlanDraft:
             grown = mesh | {axis: 1}
         return self.with_mesh(grown, data if axis == "tp" or "dp" not in axis else (*data, axis))
 
+    def staged(self, cuts: Sequence[str], trainers: int) -> "PlanDraft":
+        """With the user's own cuts, and an axis for their stages that other axes make room for."""
+        mesh, count = self.mesh(trainers), len(cuts) + 1
+        if not cuts:
+            return self.renamed(PP, None, trainers) if self.arguments["stages"] else self
+        draft = self
+        if mesh.get(PP) != count:
+            mesh = mesh | {PP: count} if PP in mesh else {PP: count} | mesh
+            others = [axis for axis in self._data_first(mesh, trainers) if axis != PP]
+            if not others and trainers > count and trainers % count == 0:
+                mesh, others = mesh | {"dp": 1}, ["dp"]
+            data = [a for a in mesh if a in self.data(trainers) or a not in {PP, *self.mesh(1)}]
+            draft = self.with_mesh(_refitted(mesh, others, trainers), data)
+        return draft.set(stages=tuple(cuts))._owning(_stage_marks(cuts))
+
     def renamed(self, axis: str, new: str | None, trainers: int) -> "PlanDraft":
         """Rename an axis, in the pins too. If ``new`` is None, remove it."""
         mesh = self.mesh(trainers)
@@ -184,16 +205,22 @@ class PlanDraft:
 
         sizes = {name: size for old, size in mesh.items() for name in rename([old])}
         place = {k: pin for k, old in self.place.items() if (pin := respell(old)) is not None}
-        sizes = _refitted(sizes, list(sizes), trainers) if new is None else sizes
+        if new is None:
+            sizes = _refitted(sizes, self._data_first(sizes, trainers), trainers)
         draft = self.with_mesh(sizes, rename(self.data(trainers))).set(place=place)
+        if axis == PP and new is None:
+            draft = draft.set(stages=()) if sizes else draft.set(stages=(), mesh=None, data=None)
         proposed = {k: pin for k, pin in place.items() if _mark(k, self.place[k]) in self.proposed}
         return replace(draft, proposed=self.proposed | _marks(proposed))
 
-    def _marks(self) -> frozenset[str]:
-        return _marks(self.place) | _marks(dict.fromkeys(self.arguments["recompute"]))
+    def _data_first(self, axes: Collection[str], trainers: int) -> list[str]:
+        return sorted(axes, key=lambda axis: axis not in self.data(trainers))
 
-    def _owning(self, entries: Mapping[str, Any]) -> "PlanDraft":
-        marks = _marks(entries)
+    def _marks(self) -> frozenset[str]:
+        recompute, stages = self.arguments["recompute"], self.arguments["stages"]
+        return _marks(self.place) | _marks(dict.fromkeys(recompute)) | _stage_marks(stages)
+
+    def _owning(self, marks: frozenset[str]) -> "PlanDraft":
         return replace(self, proposed=self.proposed - marks, own=self.own | marks)
 
 
@@ -219,6 +246,10 @@ def _mark(key: str, pin: Any = None) -> str:
 
 def _marks(entries: Mapping[str, Any]) -> frozenset[str]:
     return frozenset(_mark(*entry) for entry in entries.items())
+
+
+def _stage_marks(cuts: Sequence[str]) -> frozenset[str]:
+    return frozenset([repr(["stages", *cuts])] if cuts else [])
 
 
 def _frozen(pin: Any) -> Any:

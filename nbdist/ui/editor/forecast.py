@@ -3,11 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
-from nbdist.plan import Layout, Mesh, ParamInfo, Placement, Plan, PlanError, Workers, resolve
+from nbdist.plan import Mesh, ParamInfo, Placement, Plan, PlanError, Workers, resolve
 
 PARTS = ("parameter", "gradient", "optimizer", "activation", "other")
 """Of a device's peak. "other" is gathered weights, buffers and gradients on their way."""
+
+
+class StageForecast(NamedTuple):
+    """A stage's compute in a step, and the peak of its fullest trainer."""
+
+    seconds: float
+    peak: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +38,11 @@ class Forecast:
     """The parts of a step's time."""
     hardware: str = ""
     hardware_memory: int | None = None
+    stages: tuple[StageForecast, ...] = ()
+    microbatches: int | None = None
+    """How many really run."""
+    called: frozenset[str] = frozenset()
+    """The modules that a forward pass calls."""
 
     @property
     def total_traffic(self) -> int:
@@ -55,10 +68,7 @@ def outline(
 ) -> Forecast:
     """Check a plan and place its pins, with no model at hand."""
     resolved = resolve(plan, params, modules, workers)
-    placements = {
-        param.name: resolved.pins.get(param.name) or Layout.replicated(len(param.shape))
-        for param in params
-    }
-    traced = resolved.mesh.count(resolved.mesh.model) > 1
+    placements = {param.name: resolved.placement(param) for param in params}
+    traced = resolved.mesh.count(resolved.mesh.within_stage) > 1
     why = "may be split to suit its neighbours, once traced" if traced else "nothing pins it"
     return Forecast(resolved.mesh, placements, dict.fromkeys(placements, why))

@@ -6,10 +6,9 @@ from functools import lru_cache
 from typing import Any
 
 from nbdist.plan import Plan, PlanError, Workers
-from nbdist.planner import Explanation, Study, move_bytes
+from nbdist.planner import Explanation, Study, balancing, move_bytes, presets
 from nbdist.planner.space import Space
-from nbdist.spmd import presets
-from nbdist.ui.editor.forecast import PARTS, Comparison, Forecast, outline
+from nbdist.ui.editor.forecast import PARTS, Comparison, Forecast, StageForecast, outline
 
 Placed = tuple[Plan, Workers]
 
@@ -35,8 +34,10 @@ class Forecaster:
                 self._study.tracer.trace()
 
     def preset(self, name: str, workers: Workers) -> Plan:
-        """The preset "zero3", "tensor_parallel" or "two_d"."""
+        """The preset "zero3", "tensor_parallel", "two_d" or "pipeline"."""
         trainers = len(workers.trainers)
+        if name == "pipeline":
+            return self._pipeline(workers)
         # Tensor parallelism wants the fast links inside one host, which seldom has over eight GPUs.
         widths = [tp for tp in (8, 4, 2, 3, 5, 7) if trainers % tp == 0 and trainers > tp]
         if name == "two_d" and not widths:
@@ -57,6 +58,11 @@ class Forecaster:
                         return set(place)
         return set()
 
+    def balance(self, plan: Plan, workers: Workers, hardware: Any) -> tuple[str, ...]:
+        """Cuts to take the place of those of ``plan``."""
+        study = self._study
+        return balancing.balanced(study, plan, workers, study.hardware(hardware, workers)).stages
+
     def suggest(self, pins: Plan, workers: Workers, memory: int | None, hardware: Any) -> Plan:
         return self._study.autoplan(workers, memory, pins, hardware)
 
@@ -65,6 +71,17 @@ class Forecaster:
         if name == "zero3":
             return presets.zero3(study.model).replace(mesh={"dp": dp})
         return getattr(presets, name)(study.model, study.tracer, dp=dp, tp=tp)
+
+    def _pipeline(self, workers: Workers) -> Plan:
+        """The deepest one that the trainers and the model allow."""
+        trainers = len(workers.trainers)
+        refusal = PlanError("A pipeline needs 2 or more trainers.")
+        for pp in reversed(balancing.depths(trainers) or [trainers] * (trainers > 1)):
+            try:
+                return presets.pipeline(self._study, pp=pp, dp=trainers // pp)
+            except PlanError as error:
+                refusal = error
+        raise refusal
 
     def _in_globs(self, plan: Plan, workers: Workers) -> Plan:
         empty = plan.replace(place=None)
@@ -96,8 +113,11 @@ def _forecast(found: Explanation) -> Forecast:
             activations += size
         else:
             other += size
-    memory, kept = {}, int(found.activations)
+    memory, stages = {}, found.stages
+    of_stage = {name: stage.activations for stage in stages for name in stage.trainers}
+    most = int(found.activations)
     for device, held in found.traffic.memory.items():
+        kept = of_stage.get(device.partition("/")[0], most)
         stored = [int(held[kind]) for kind in PARTS[:3]]
         working = int(held["peak"]) - sum(stored)
         activation = min(working, kept)
@@ -116,4 +136,7 @@ def _forecast(found: Explanation) -> Forecast:
         seconds={part: float(getattr(time, part)) for part in _TIME_PARTS},
         hardware=found.hardware.name,
         hardware_memory=found.hardware.memory,
+        stages=tuple(StageForecast(stage.seconds, stage.peak) for stage in stages),
+        microbatches=found.microbatches if stages else None,
+        called=frozenset(span.module for span in found.step.trace.spans),
     )

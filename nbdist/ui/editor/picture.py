@@ -7,6 +7,7 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from nbdist.plan.errors import listing
 from nbdist.traffic import COLOURS
 
 _MOST_ROWS = 200
@@ -50,6 +51,12 @@ def _heading(state: dict[str, Any], status: dict[str, str]) -> Iterator[str]:
         return
     mesh = " × ".join(f"{axis['axis']}={axis['size']}" for axis in state["mesh"])
     yield ", ".join([f"Mesh {mesh}", *state["stated"]])
+    for stage, band in enumerate(state["bands"]):
+        where = f" from {band['cut']}" * bool(stage) + f" on {band['trainers']}" * bool(
+            band["trainers"]
+        )
+        costs = f": predicted {band['time']}, {band['peak']} at its peak" if "time" in band else ""
+        yield f"Stage {stage}{where}{costs}"
     figures = [
         f"{figure['label'].lower()} {figure['value']}"
         + (f" ({figure['verdict']})" if "verdict" in figure else "")
@@ -66,7 +73,9 @@ def _lines(tree: dict[str, Any], state: dict[str, Any]) -> Iterator[Line]:
     rows = list(_leaves(tree))
     for row in rows[:_MOST_ROWS]:
         cell = state["rows"][row["id"]]
-        texts = row["id"], row["shape"], row["size"], cell["text"], cell.get("traffic", "")
+        stages = cell.get("stages", [])
+        where = f", stage{'s' * (len(stages) > 1)} {listing(map(str, stages))}" if stages else ""
+        texts = row["id"], row["shape"], row["size"], cell["text"] + where, cell.get("traffic", "")
         yield texts, cell["origin"]
     if len(rows) > _MOST_ROWS:
         yield (f"and {len(rows) - _MOST_ROWS:,} more", "", "", "", ""), ""

@@ -1,17 +1,21 @@
 """Drafts that the editor writes: presets, and what Suggest finds."""
 
-from nbdist.plan import Plan, PlanError, Workers
+from nbdist.plan import PP, Plan, PlanError, Workers
 from nbdist.plan.errors import listing, suggest
+from nbdist.plan.syntax import blame, whole_number
 from nbdist.ui.editor.draft import PlanDraft
 from nbdist.ui.editor.session import Session
+from nbdist.ui.editor.subjects import imagined
 
 PRESETS = {
     "data_parallel": "Data parallel",
     "zero3": "ZeRO-3",
     "tensor_parallel": "Tensor parallel",
     "two_d": "2-D: tensor parallel and ZeRO-3",
+    "pipeline": "Pipeline",
     "servers": "Everything on the servers",
 }
+_PRESET_FIELDS = ("mesh", "data", "place", "run", "stages", "microbatches")
 
 
 def preset(name: str, session: Session) -> None:
@@ -29,8 +33,28 @@ def preset(name: str, session: Session) -> None:
     else:
         session.predictions.prepare(info)
         plan = session.predictions.ask("preset", name, workers)
-    chosen = {field: plan.to_dict()[field] for field in ("mesh", "data", "place", "run")}
+    chosen = {field: plan.to_dict()[field] for field in _PRESET_FIELDS}
     session.edit(lambda draft: draft.proposing(draft.set(**chosen)))
+
+
+def balance(count: int | None, session: Session) -> None:
+    """Draft that many stages of equal time; by default, as many as the draft's mesh is for."""
+    with session.lock, blame("stages"):
+        info, draft, trainers = session.job(), session.draft, session.trainers()
+        count = whole_number(draft.mesh(trainers).get(PP, 2) if count is None else count, 1)
+    cuts = ()
+    if count > 1:
+        session.predictions.prepare(info)
+        plan = draft.staged([f"<cut {index}>" for index in range(1, count)], trainers).plan
+        workers = info.workers
+        if not session.subject.is_live:
+            workers = imagined(plan, trainers, session.servers)
+        cuts = session.predictions.ask("balance", plan, workers, session.hardware())
+
+    def change(draft: PlanDraft) -> PlanDraft:
+        return draft.staged(cuts, trainers)
+
+    session.edit(change)
 
 
 def search(session: Session) -> None:
@@ -38,7 +62,8 @@ def search(session: Session) -> None:
     with session.lock:
         info, start, workers = session.job(), session.draft, session.workers()
     session.predictions.prepare(info)
-    pins = start.without_proposed().plan
+    own = start.without_proposed()
+    pins = (own.staged((), len(workers.trainers)) if own.has_proposed_stages else own).plan
     if not all(map(start.is_own, pins.place)):
         whole = session.predictions.ask("preset_entries", start.plan, workers)
         pins = pins.replace(
@@ -62,6 +87,9 @@ def search(session: Session) -> None:
 
 def _kept(pins: Plan) -> str:
     entries = [*pins.place, *pins.run]
+    if pins.stages:
+        also = f", and your pin{'s' * (len(entries) > 1)} on {listing(entries)}" if entries else ""
+        return f"Suggest kept the mesh and your stages{also}."
     if not entries:
         return "Suggest had no pins of yours to keep."
     on_axes = any(isinstance(pin, tuple) and any(pin) for pin in pins.place.values())

@@ -116,6 +116,12 @@ class Session:
             return workers
         return imagined(self.draft.plan, len(workers.trainers), self.servers)
 
+    def trainers(self) -> int:
+        """How many the last valid draft is for."""
+        if not self.subject.is_live and self.after:
+            return self.after.mesh.size
+        return len(self.job().workers.trainers)
+
     def hardware(self) -> Any:
         return self.chosen_hardware or self.subject.hardware
 

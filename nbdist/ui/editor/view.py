@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from math import prod
 from typing import Any
 
-from nbdist.plan import Device, Layout, ParamInfo, Placement, Plan, Served, Workers
+from nbdist.plan import PP, Device, Layout, ParamInfo, Placement, Plan, Served, Workers
 from nbdist.plan.errors import listing
 from nbdist.plan.resolution import matching
 from nbdist.plan.syntax import DTYPES, EDGES, split_edge
 from nbdist.plan.tiles import COLOURS, Tile, tiles
 from nbdist.traffic import format_bytes
-from nbdist.ui.editor import pins
+from nbdist.ui.editor import bands, pins
 from nbdist.ui.editor.costs import Costs
 from nbdist.ui.editor.draft import OPTIONS, covered, recomputed
 from nbdist.ui.editor.forecast import Forecast
@@ -88,7 +88,8 @@ class View:
     def state(self, selected: str | None) -> dict[str, Any]:
         session, arguments, error = self.session, self.draft.arguments, self.session.error
         data, defaults = self.draft.data(self.trainers), Plan().to_dict()
-        options = {name: arguments[name] for name in OPTIONS if name != "recompute"}
+        options = {name: arguments[name] for name in OPTIONS if name not in ("recompute", "stages")}
+        cuts = arguments["stages"]
         row = self.model.rows.get(selected) if selected is not None else None
         return {
             "name": session.job().name,
@@ -102,10 +103,13 @@ class View:
             "notes": self._notes(),
             "mesh": [
                 {"axis": str(axis), "size": str(size), "data": axis in data}
+                | ({"staged": True} if cuts and axis == PP else {})
                 for axis, size in self.draft.mesh(self.trainers).items()
             ],
             "servers": session.servers,
             "options": options,
+            "bands": bands.bands(session, self.after),
+            "microbatches": str(self.after.microbatches or ""),
             "stated": [f"{k}={v}" for k, v in options.items() if v != defaults[k]]
             + [f"recompute {key}" for key in arguments["recompute"]],
             "dtypes": list(DTYPES),
@@ -162,6 +166,9 @@ class View:
             cell["faulty"] = True
         if row.is_module and not self.recomputed.isdisjoint(row.paths):
             cell["recomputed"] = "all" if self.recomputed.issuperset(row.paths) else "some"
+        if self.draft.arguments["stages"]:
+            cell["stages"] = [] if self.session.error else bands.stages_of(row, self.after)
+            cell["begins"], cell["fold"] = bands.can_begin(row, self.after), bool(row.copies)
         if pinned < len(names):
             cell["why"] = self._why(row)
         if follows := self._follows(row):

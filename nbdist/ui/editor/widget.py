@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from nbdist.cluster import Cluster
 from nbdist.plan import Plan, PlanError
 from nbdist.plan.resolution import matching
-from nbdist.plan.syntax import blame, read_names, split_edge
+from nbdist.plan.syntax import blame, read_cuts, read_names, split_edge
 from nbdist.traffic import COLOURS
 from nbdist.ui.editor import picture, pins, proposals, view
 from nbdist.ui.editor.draft import OPTIONS, PlanDraft
@@ -53,7 +53,7 @@ class PlacementEditor(LiveWidget):
     EVENTS = frozenset({
         "apply", "discard", "undo", "select", "configure", "preset", "suggest", "set_servers",
         "set_hardware", "set_memory", "_choose", "_type", "_remove", "_set_module", "_set_axis",
-        "_recompute_row", "_upload",
+        "_recompute_row", "_upload", "cut", "balance",
     })  # fmt: skip
     SETTINGS = frozenset({"immediate"})
     SHOWN = ("tree", "status", "state")
@@ -159,6 +159,33 @@ class PlacementEditor(LiveWidget):
         named = data if data is None or isinstance(data, str) else tuple(data)
         self._edit(lambda draft: draft.set(mesh=dict(mesh), data=named))
 
+    def set_stages(self, stages: str | Sequence[str] | None) -> None:
+        """Name the modules at which stages 1, 2, … begin. The mesh's axis ``"pp"`` follows."""
+        with blame("stages"):
+            cuts = read_cuts(stages)
+        self._edit(lambda draft: draft.staged(cuts, self._session.trainers()))
+
+    def cut(self, stage: int, name: str) -> None:
+        """Have a stage, from 1 on, begin at the module ``name``."""
+
+        def change(draft: PlanDraft) -> PlanDraft:
+            cuts = list(draft.arguments["stages"])
+            if not cuts:
+                raise PlanError("The draft has no stages. Call balance(2) or set_stages first.")
+            if stage not in range(1, len(cuts) + 1):
+                raise PlanError(f"Cuts begin stages 1 to {len(cuts)}, not {stage!r}.", "stages")
+            with blame("stages"):
+                (cuts[stage - 1],) = read_cuts([name])
+            return draft.staged(cuts, self._session.trainers())
+
+        self._edit(change)
+
+    def balance(self, stages: int | None = None) -> None:
+        """Cut the model into stages of equal predicted time. 1 ends the pipeline."""
+        self._catch_up()
+        proposals.balance(stages, self._session)
+        self._edited()
+
     def configure(self, options: Mapping[str, Any] | None = None, /, **named: Any) -> None:
         """Set options of `nbdist.Plan`, such as ``ps_mode="async"`` or ``param_dtype="bf16"``."""
         changes = {**(options or {}), **named}
@@ -166,6 +193,9 @@ class PlacementEditor(LiveWidget):
             raise TypeError(f"There is no option {min(unknown)}. They are {', '.join(OPTIONS)}.")
         for name in changes.keys() & {"param_dtype", "reduce_dtype", "recompute"}:
             changes[name] = getattr(Plan(**{name: changes[name]}), name)
+        if "stages" in changes:
+            with blame("stages"):
+                changes["stages"] = read_cuts(changes["stages"])
         self._edit(lambda draft: draft.set(**changes))
 
     def set_servers(self, count: int) -> None:
@@ -186,7 +216,7 @@ class PlacementEditor(LiveWidget):
             self._publish()
 
     def preset(self, name: str) -> None:
-        """Draft "data_parallel", "zero3", "tensor_parallel", "two_d" or "servers"."""
+        """Draft "data_parallel", "zero3", "tensor_parallel", "two_d", "pipeline" or "servers"."""
         self._catch_up()
         proposals.preset(name, self._session)
         self._edited()
@@ -311,7 +341,7 @@ class PlacementEditor(LiveWidget):
         return picture.draw(*shown)
 
     def _pictured(self) -> tuple[Any, bool]:
-        drawn = "rows", "summary", "mesh", "stated", "dirty", "error"
+        drawn = "rows", "summary", "mesh", "stated", "bands", "dirty", "error"
         state = self.state
         return (self.status["text"], *map(state.get, drawn)), False
 
@@ -375,10 +405,7 @@ class PlacementEditor(LiveWidget):
         session = self._session
 
         def change(draft: PlanDraft) -> PlanDraft:
-            live = session.subject.is_live
-            trainers = len(session.job().workers.trainers)
-            if not live and session.after:
-                trainers = session.after.mesh.size
+            live, trainers = session.subject.is_live, session.trainers()
             if axis is None:
                 return draft.with_axis(trainers)
             if what == "size":

@@ -1,4 +1,5 @@
 // The PlacementEditor's front end. It draws `state` and sends events; Python decides everything.
+import { revealCuts } from "./bands.js";
 import { checkbox, h, menu } from "./dom.js";
 import { alertsView, mount, statusPill } from "./kernel.js";
 import { initialize } from "./picture.js";
@@ -53,7 +54,7 @@ function editorView(model, ui, link) {
 
   const rows = treeView(tree, state, ui, link);
   const error = state.error && h("div.nb-error", { key: "error", role: "alert" }, state.error.text);
-  const aboutRows = ["place", "run", "recompute"].includes(state.error?.field);
+  const aboutRows = ["place", "run", "recompute"].includes(state.error?.field) || state.bands.some((band) => band.faulty);
   const search = (event) => {
     ui.search = event.target.value;
     link.draw();
@@ -79,10 +80,11 @@ function editorView(model, ui, link) {
 
 /** Catch up with what Python has sent since the last drawing. */
 function follow(tree, state, ui, link) {
-  if (tree !== ui.tree) Object.assign(ui, { tree, open: openAtFirst(tree), unfolded: new Set() });
+  if (tree !== ui.tree) Object.assign(ui, { tree, state: null, open: openAtFirst(tree), unfolded: new Set() });
   if (state === ui.state) return;
   const selected = state.selection?.id ?? null;
   if (selected !== (ui.state?.selection?.id ?? null) && !link.waiting) ui.selected = selected;
+  revealCuts(state, ui.state, ui);
   ui.state = state;
   link.context = { job: state.uid }; // so that an Apply can't reach a job that was never shown
 }

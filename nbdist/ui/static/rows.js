@@ -1,27 +1,29 @@
 // The editor's module tree.
+import { headPositions, headView, keepFocus } from "./bands.js";
 import { h, menu } from "./dom.js";
 
 const MOST_ROWS = 300;
 const OPEN_ROWS = 18;
 
-/** The rows that show, in order, as { node, depth, open, group }. */
+/** The rows that show, in order, as { node, depth, open, group, label, merged }. */
 export function visibleRows(tree, ui) {
   const words = ui.search.toLowerCase().split(/\s+/).filter(Boolean);
   const rows = [];
   const matches = (node) => words.every((word) => node.id.toLowerCase().includes(word));
   const found = (node) => matches(node) || (node.children ?? []).some(found);
 
-  function visit(node, depth, group = null, prefix = "") {
+  function visit(node, depth, group = null, merged = []) {
     // A search for one block of several looks inside the fold.
     if (node.copies && (ui.unfolded.has(node.id) || !found(node))) {
-      node.copies.forEach((copy, index) => visit(copy, depth, index === 0 && node, prefix));
+      node.copies.forEach((copy, index) => visit(copy, depth, index === 0 && node, merged));
     } else if (!found(node) && !(node.children ?? []).some(foundInCopies)) {
       return;
     } else if (node.children?.length === 1 && node.id && !node.copies && !group && node.children[0].children) {
-      visit(node.children[0], depth, null, `${prefix}${node.label}.`);
+      visit(node.children[0], depth, null, [...merged, node]);
     } else {
       const open = Boolean(node.children) && (words.length > 0 || ui.open.has(node.id));
-      rows.push({ node, depth, open, group, label: prefix + node.label });
+      const label = [...merged, node].map((one) => one.label).join(".");
+      rows.push({ node, depth, open, group, label, merged: merged.map(({ id }) => id) });
       if (open) node.children.forEach((child) => visit(child, depth + 1));
     }
   }
@@ -48,7 +50,7 @@ export function openAtFirst(tree) {
 
 /** What a row's menu offers, as [choice, text]. */
 export function choices(node, state) {
-  const splits = state.mesh.flatMap(({ axis }) => {
+  const splits = state.mesh.filter(({ staged }) => !staged).flatMap(({ axis }) => {
     const dims = node.children ? ["rows"] : node.ndim === 1 ? ["split"] : ["rows", "columns"];
     return dims.slice(0, node.ndim ?? 1).map((word, dim) => [{ axis, dim }, `${word} over ${axis}`]);
   });
@@ -66,7 +68,13 @@ export function treeView(tree, state, ui, link) {
   const rows = all.slice(0, MOST_ROWS);
   const stop = rows.find(({ node }) => node.id === ui.selected) ?? rows[0];
   const blamed = rows.findLast(({ node }) => state.rows[node.id]?.faulty);
-  ui.blamedInTree = Boolean(blamed);
+  const positions = headPositions(rows, state.bands, Boolean(ui.search));
+  const error = h("div.nb-error", { key: "error", role: "alert" }, state.error?.text);
+  const heads = (index) => state.bands.map((band, stage) => positions[stage] === index &&
+    [headView(stage, index, rows, state, link), band.faulty && error]);
+  const bandAt = (index) => positions.findLastIndex((at) => at !== null && at <= index);
+  ui.blamedInTree = Boolean(blamed) || state.bands.some((band, stage) => band.faulty && positions[stage] !== null);
+  keepFocus(link);
   const heading = (name, text, title) => h(`span.nb-${name}`, { role: "columnheader", title }, text);
   const longest = Math.max(0, ...rows.map(({ node }) => state.rows[node.id]?.text.length ?? 0));
   return h("div.nb-tree", { role: "treegrid", "aria-label": "Parameters", style: `--letters:${longest}` },
@@ -74,9 +82,12 @@ export function treeView(tree, state, ui, link) {
       heading("name", "Name"), heading("shape", "Shape"), heading("size", "Size"),
       heading("place", "Placement"), heading("traffic", "Per step", "Predicted bytes moved in a step")),
     rows.map((row, index) => [
-      rowView(row, state, ui, link, row === stop, (event) => onKey(event, rows, index, ui, link)),
-      row === blamed && h("div.nb-error", { key: "error", role: "alert" }, state.error?.text),
+      heads(index),
+      rowView({ ...row, band: bandAt(index) }, state, ui, link, row === stop,
+        (event) => onKey(event, rows, index, ui, link)),
+      row === blamed && error,
     ]),
+    heads(rows.length),
     !rows.length && h("div.nb-empty", {}, "No parameter has that in its name."),
     all.length > rows.length &&
       h("div.nb-empty", {}, `${all.length - rows.length} more rows. Search, or fold some.`),
@@ -90,7 +101,7 @@ function totalView({ label, size, traffic }) {
     cell("place"), cell("traffic", traffic));
 }
 
-function rowView({ node, depth, open, group, label }, state, ui, link, isTabStop, onkeydown) {
+function rowView({ node, depth, open, group, label, band }, state, ui, link, isTabStop, onkeydown) {
   const cell = state.rows[node.id] ?? {};
   const name = node.id || state.name;
   const fold = node.copies ? node : group;
@@ -99,6 +110,9 @@ function rowView({ node, depth, open, group, label }, state, ui, link, isTabStop
     action();
     link.draw();
   };
+  const stages = cell.stages ?? [];
+  const astray = !open && stages.some((stage) => stage !== band);
+  const colour = state.bands[stages.length === 1 ? stages[0] : band]?.colour;
   const offered = choices(node, state);
   const options = [["now", cell.text], ...offered.map(([, text]) => [text, text])];
   const choose = (text) => {
@@ -109,6 +123,7 @@ function rowView({ node, depth, open, group, label }, state, ui, link, isTabStop
     key: node.id, role: "row", "data-id": node.id, tabindex: isTabStop ? 0 : -1, onkeydown,
     "aria-level": depth + 1, "aria-selected": String(node.id === ui.selected),
     "aria-expanded": node.children && String(open),
+    "data-begins": cell.begins, style: colour && `--stage:${colour}`,
     class: [node.children && "nb-module", cell.changed && !open && "nb-changed"].filter(Boolean).join(" "),
     onclick: (event) => event.target.tagName !== "SELECT" && select(node.id, ui, link),
   },
@@ -123,6 +138,8 @@ function rowView({ node, depth, open, group, label }, state, ui, link, isTabStop
         title: node.copies ? "Edited together. Click, or press F, to list each block." : "Fold the repeats (F)",
       }, node.copies ? `×${node.copies.length}` : "fold"),
       (node.tags ?? []).map((tag) => h("span.nb-tag", {}, tag)),
+      astray && h("span.nb-tag", { title: "The stages that hold it" },
+        `stage${stages.length > 1 ? "s" : ""} ${stages.length > 3 ? `${stages[0]}…${stages.at(-1)}` : stages.join(", ")}`),
       cell.recomputed && h("span.nb-tag", { title: "Backward computes its activations again" },
         "↻", h("span", {}, cell.recomputed === "all" ? " recomputed" : " some recomputed")),
       cell.follows && !open && h("small.nb-because", { title: cell.why }, `follows ${cell.follows}`)),

@@ -58,7 +58,7 @@ function labelled(text, control) {
 function moduleControls(chosen, state, link) {
   const entry = (text, what, value, placeholder) => labelled(text,
     field({ key: chosen.id, value, placeholder }, (typed) => link.send("_set_module", chosen.id, what, typed)));
-  const spec = `such as (${state.mesh[0].axis}, None)`;
+  const spec = `such as (${state.mesh.find(({ staged }) => !staged)?.axis ?? "tp"}, None)`;
   return [
     h("p.nb-why", {}, chosen.why),
     chosen.recompute !== null && checkbox("Recompute its activations", chosen.recompute,
@@ -89,7 +89,7 @@ function tensorControls(chosen, state, link) {
     tilesView(chosen),
     chosen.dims.map(({ size }, dim) => h("div.nb-control", { key: dim },
       h("span", {}, `dim ${dim} `, h("span.nb-faint", {}, `(${size})`)),
-      h("span.nb-toggles", {}, state.mesh.map((axis) => axisButton(dim, axis))))),
+      h("span.nb-toggles", {}, state.mesh.filter(({ staged }) => !staged).map((axis) => axisButton(dim, axis))))),
     labelled("Pin", field({ key: chosen.id, value: chosen.typed, placeholder: "any placement" },
       (typed) => link.send("_type", chosen.id, typed, true))),
   ];

@@ -24,10 +24,10 @@ export function toolbarView(state, presets, link) {
         class: "nb-memory", "aria-label": "Memory limit per device",
         title: "Memory limit per device, such as 2GiB",
       }, (text) => link.send("set_memory", text)))),
-    h("div.nb-options", {}, serversView(state, link), precisionView(state, link)));
+    h("div.nb-options", {}, stagesView(state, link), serversView(state, link), precisionView(state, link)));
 }
 
-function axisView({ axis, size, data }, index, state, link) {
+function axisView({ axis, size, data, staged }, index, state, link) {
   const set = (what, value) => link.send("_set_axis", axis, what, value);
   return h("span.nb-axis", { key: index, class: state.error?.field === "mesh" && "nb-faulty" },
     field({ value: axis, "aria-label": `Name of axis ${axis}`, style: `width:${axis.length + 1.5}ch` },
@@ -37,7 +37,7 @@ function axisView({ axis, size, data }, index, state, link) {
       value: size, inputmode: "numeric", "aria-label": `Size of axis ${axis}`,
       style: `width:${size.length + 1.5}ch`,
     }, (text) => set("size", numeric(text) ?? 1)),
-    checkbox("data", data, (on) => set("data", on), { key: axis, title: `Whether ${axis} splits the batch` }),
+    !staged && checkbox("data", data, (on) => set("data", on), { key: axis, title: `Whether ${axis} splits the batch` }),
     state.mesh.length > 1 &&
       h("button", { "aria-label": `Remove axis ${axis}`, title: "Remove", onclick: () => set("name", null) }, "×"));
 }
@@ -53,6 +53,16 @@ function optionMenu(name, label, words, state, link) {
   const options = words.map((word) => [word, word.replace("_", " ")]);
   return menu({ key: name, value: state.options[name], "aria-label": label }, options,
     (word) => link.send("configure", { [name]: word }));
+}
+
+function stagesView(state, link) {
+  const count = Math.max(1, state.bands.length);
+  return group("Stages",
+    field({ value: count, class: "nb-number nb-count", inputmode: "numeric", "aria-label": "Number of stages" },
+      (text) => link.send("balance", numeric(text) ?? 1)),
+    count > 1 && optionField("microbatches", "microbatches", state, link, state.microbatches),
+    count > 1 && h("button", { onclick: () => link.send("balance"), title: "Cut where the stages take equally long" },
+      link.working === "balance" ? "Balancing…" : "Balance"));
 }
 
 function serversView(state, link) {
