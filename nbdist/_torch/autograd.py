@@ -63,6 +63,11 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def retains_graph() -> bool:
+    """Whether the running backward pass was given ``retain_graph=True``."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())  # type: ignore[attr-defined]
+
+
 def in_backward_op() -> bool:
     """Whether backward is computing: not running a leaf's hooks, nor what follows its last op."""
     node = torch._C._current_autograd_node()

@@ -19,6 +19,8 @@ from nbdist.sharding.mesh_store import MeshStore
 from nbdist.sharding.state import JobState
 from nbdist.sharding.store import Slot
 from nbdist.sharding.unsharded import UnshardedCache
+from nbdist.spmd.pipeline.executor import PipelineExecutor
+from nbdist.spmd.pipeline.unread import UnreadOutputs
 
 
 class ModelAxes:
@@ -43,6 +45,8 @@ class ModelAxes:
         self.executor: spmd.Executor | None = None
         self._start = Service(state.uid, self._serve_start, Priority.RESULT)
         self._restart = Service(state.uid, self._serve_restart, Priority.VALUE)
+        self._read_output = Service(state.uid, self._serve_output, Priority.VALUE)
+        self.unread = UnreadOutputs(self._request_output)
 
     def is_active(self) -> bool:
         return self.executor is not None
@@ -90,18 +94,22 @@ class ModelAxes:
                 self._complete()
                 return self.start_forward()
             self._check_nodes()
-            resolved, completion = self._target.resolved, self._target.completion
-            buckets = self._store.buckets
-            self.executor = spmd.Executor(
-                state.model,
-                resolved,
-                completion,
-                self._tile,
-                coordinator.among,
-                scope=self._scope,
-                buckets=buckets.tiles if buckets.reshards_after_forward else None,
-            )
+            self.executor = self._new_executor(self._target)
         return self.executor
+
+    def _new_executor(self, target: Target) -> spmd.Executor:
+        common = (
+            self._state.model,
+            target.resolved,
+            target.completion,
+            self._tile,
+            coordinator.among,
+        )
+        if target.resolved.stages:
+            return PipelineExecutor(*common, self._scope, self.unread)
+        buckets = self._store.buckets
+        regathered = buckets.tiles if buckets.reshards_after_forward else None
+        return spmd.Executor(*common, scope=self._scope, buckets=regathered)
 
     def _check_nodes(self) -> None:
         """A program's gradients go to leaves of its own."""
@@ -120,12 +128,26 @@ class ModelAxes:
         """Checkpointing runs the forward again, while other trainers may be in their backward."""
         return request.notes
 
+    def _request_output(self, output: Any, what: str) -> None:
+        if self._state.closed:
+            raise RuntimeError(
+                f"This output was left on its stage, and job {self._state.name!r} has ended: "
+                f"{self._state.closed}. Run the forward again."
+            )
+        with coordinator.lock():
+            self._read_output.request(output, what=what)
+
+    def _serve_output(self, request: Request) -> None:
+        self.unread.serve(*request.args)
+
     def _tile(self, name: str) -> Tensor:
         """A parameter as a partitioned program uses it."""
         slot, store = self._slots[name], self._store
-        if slot.store is not store:
-            # Each member of the model group pushes the group's gradient, so each pushes its share.
-            whole, members = parameter.whole(slot.param), store.mesh.count(store.mesh.model)
+        served = slot.store is not store
+        if served or (store.mesh.staged and not slot.layout.stages):
+            # Each trainer that computes with it has the group's gradient, so each gives its share.
+            whole = parameter.whole(slot.param) if served else slot.param[...]
+            members = store.mesh.count(store.mesh.within_stage)
             if whole.requires_grad:
                 whole.register_hook(lambda grad: None if grad is None else grad / members)
             return whole

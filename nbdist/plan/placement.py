@@ -100,6 +100,7 @@ class ForwardPolicy(NamedTuple):
     cast: frozenset[str] = frozenset()
     """The parameters that are stored in another dtype, and computed with in that one."""
     recompute: tuple[str, ...] = ()
+    stages: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -141,7 +142,7 @@ class Resolved:
 
     @property
     def policy(self) -> ForwardPolicy:
-        return ForwardPolicy(self.plan.param_dtype, self.cast, self.recompute)
+        return ForwardPolicy(self.plan.param_dtype, self.cast, self.recompute, self.stages)
 
 
 @dataclass(frozen=True)

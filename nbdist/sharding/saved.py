@@ -82,7 +82,7 @@ def regathering(
                 if (group := state.saved_together) is not None:
                     group.saves[slot] += 1
                 return regather, slot, group, dtype, tensor.shape, tensor.stride(), offset
-        return _checked, tensor.detach(), autograd.version(tensor)
+        return unchanged, tensor.detach(), autograd.version(tensor)
 
     def regather(
         slot: Slot, group: _SavedTogether | None, dtype: torch.dtype, *view: Any
@@ -121,7 +121,7 @@ def _cast_from(tensor: Tensor, owner: Callable[[int], Gathered | None]) -> Gathe
     return found if autograd.version(found[1]) == version and not autograd.version(cast) else None
 
 
-def _checked(tensor: Tensor, saved_at: int) -> Tensor:
+def unchanged(tensor: Tensor, saved_at: int) -> Tensor:
     """Autograd skips its check for in-place changes under hooks, so make it here."""
     if autograd.version(tensor) != saved_at:
         raise RuntimeError(

@@ -18,6 +18,9 @@ from nbdist.spmd.example import Example
 from nbdist.spmd.graph import Graph, Meta
 from nbdist.spmd.instructions import Form
 from nbdist.spmd.partition import Placed, Program
+from nbdist.spmd.pipeline import placing
+from nbdist.spmd.pipeline.schedule import OwnedBatch, PipelineSchedule, stage_mesh, stage_place
+from nbdist.spmd.pipeline.tasks import StagedBatch
 from nbdist.spmd.propagate import Propagation
 from nbdist.spmd.recorded_model import edge_pins
 from nbdist.spmd.recorder import Fallback
@@ -42,7 +45,8 @@ class OpLayout:
 
     ``axes`` divide its work, and ``summed`` are those over which its result is then added up.
     ``flops`` is for one trainer's batch and ``local_flops`` what the busiest trainer computes.
-    ``note`` says what has to be resharded first.
+    ``note`` says what has to be resharded first. Under a plan with stages, ``submesh`` is the
+    coordinate of "pp" where the op runs; a tied parameter has an update on each of its stages.
     """
 
     stage: str
@@ -55,6 +59,7 @@ class OpLayout:
     flops: int = 0
     local_flops: int = 0
     note: str = ""
+    submesh: int | None = None
 
 
 def place_of(mesh: Mesh, rank: int) -> MeshPosition:
@@ -77,12 +82,24 @@ class Completion:
     _programs: dict[tuple[Graph, int], Program] = field(default_factory=dict)
     reduce_dtype: torch.dtype | None = None
     """In which parameters' gradients are summed, if the plan names one."""
+    parts: int = 1
+    """Into how many microbatches each trainer's batch is cut, if its rows allow that."""
+    _batches: dict[tuple[Graph, int], StagedBatch] = field(default_factory=dict)
 
     @cached_property
     def split(self) -> frozenset[str]:
-        """The parameters that a model axis splits."""
-        axes = set(model_mesh(self.mesh).sizes)
-        return frozenset(name for name, one in self.layouts.items() if axes & set(one.axes))
+        """The parameters that a model axis splits, or that only some stages hold."""
+        axes, layouts = set(model_mesh(self.mesh).sizes), self.layouts.items()
+        return frozenset(name for name, one in layouts if one.stages or axes & set(one.axes))
+
+    @property
+    def microbatches(self) -> int:
+        """How many a pipeline's step has for batches like the example, where most work is done."""
+        graphs = self._trace.graphs if self.mesh.staged else ()
+        main = max(graphs, key=lambda one: sum(node.op.flops for node in one.live), default=None)
+        if main is None:
+            return self.mesh.count(self.mesh.model)
+        return self._schedule(main, place_of(self.mesh, 0)).microbatches
 
     @property
     def fallbacks(self) -> list[Fallback]:
@@ -129,7 +146,7 @@ class Completion:
         layouts, reasons = verdict
         if layouts == self.layouts:
             return self
-        return replace(self, layouts=layouts, _reasons=reasons, _programs={})
+        return replace(self, layouts=layouts, _reasons=reasons, _programs={}, _batches={})
 
     def why(self, name: str) -> str:
         """How a parameter came by its layout."""
@@ -146,6 +163,10 @@ class Completion:
         """
         place, found = place_of(self.mesh, rank), []
         for graph, outputs, _ in self._trace.passes:
+            if self.mesh.staged:
+                everyone = None if outputs is None else (outputs,) * len(place.ranks)
+                found += self._schedule(graph, place).collectives(everyone)
+                continue
             program = self._program(graph, place.position)
             if outputs is None:
                 found += [ProgramSet(program.place, (program,)).pooling] * bool(graph.inputs)
@@ -169,6 +190,8 @@ class Completion:
                 ops += [self._forward(graph, one, stage) for one in program.placed]
                 continue
             reached = graph.reached(outputs)
+            again = (one for one in program.placed if graph.mark_of[one.node.first].checkpoint)
+            ops += [self._forward(graph, one, "backward") for one in again if graph.marks]
             for one in reversed(program.placed):
                 if one.node.op.differentiable and not reached.isdisjoint(one.step.writes):
                     ops.append(self._backward(graph, one))
@@ -186,18 +209,30 @@ class Completion:
             mesh = model_mesh(self.mesh)
             everyone = tuple(range(mesh.size))
             place = MeshPosition(mesh, everyone, position)
+            place = stage_place(place) if self.mesh.staged else place
             program = Program(graph, self.layouts, place, everyone, self.reduce_dtype)
             self._programs[graph, position] = program
         return self._programs[graph, position]
 
+    def _schedule(self, graph: Graph, place: MeshPosition) -> PipelineSchedule:
+        """One program serves a position in all stages, so the ranks in it are not the real ones."""
+        mesh, member = stage_mesh(place.mesh), stage_place(place).position
+        if (graph, member) not in self._batches:
+            inner = MeshPosition(mesh, tuple(range(mesh.size)), member)
+            staged = StagedBatch(graph, self.layouts, inner, self.parts, self.reduce_dtype)
+            self._batches[graph, member] = staged
+        staged, everyone = self._batches[graph, member], tuple(range(len(place.ranks)))
+        batch = OwnedBatch(graph, everyone, staged.differentiable, staged)
+        return PipelineSchedule(place, [batch], self.layouts)
+
     def _forward(self, graph: Graph, placed: Placed, stage: str) -> OpLayout:
         def tensor(value: int, form: Form) -> TensorLayout:
             shape, _, dtype, _ = graph.metas[value]
-            return TensorLayout(
-                graph.names[value], shape, dtype, form.layout, form.join is not None
-            )
+            layout = form.layout if submesh is None else form.layout.on([submesh])
+            return TensorLayout(graph.names[value], shape, dtype, layout, form.join is not None)
 
-        (op, operands, _), (cuts, needs, forms), _, step = placed
+        (op, operands, first), (cuts, needs, forms), _, step = placed
+        submesh = graph.mark_of[first].stage if self.mesh.staged else None
         share = prod(
             sum(stop - start for start, stop in step.ranges(label)) / op.signature.sizes[label]
             for label in cuts
@@ -213,6 +248,7 @@ class Completion:
             op.flops,
             round(op.flops * share * (1 if forms[0].join is None else step.batches)),
             _note(placed.arriving, needs),
+            submesh,
         )
 
     def _backward(self, graph: Graph, placed: Placed) -> OpLayout:
@@ -244,11 +280,12 @@ class Completion:
             if trained:
                 names = (name, f"{name}.grad", f"{name}.moments")
                 own, grad, moments = (TensorLayout(one, shape, dtype, layout) for one in names)
-                local = prod(layout.local_shape(shape, self.mesh, 0))
+                local = prod(layout.on(()).local_shape(shape, self.mesh, 0))
                 inputs, outputs = (own, grad, moments, *scalars), (own, moments, scalars[0])
-                yield OpLayout(
+                update = OpLayout(
                     "update", name, "step", inputs, outputs, layout.axes, (), prod(shape), local
                 )
+                yield from [replace(update, submesh=stage) for stage in layout.stages] or [update]
 
 
 @lru_cache(maxsize=1024)
@@ -275,7 +312,8 @@ def complete(
     ``whole`` are never split by inference.
     """
     tracer, mesh = tracer or Tracer(model, example), resolved.mesh
-    axes, pins = tuple(model_mesh(mesh).sizes), edge_pins(resolved)
+    axes = tuple(axis for axis in model_mesh(mesh).sizes if axis in mesh.within_stage)
+    pins = edge_pins(resolved)
     trace = tracer.trace(pins, resolved.run, policy=resolved.policy)
     pinned = {name: one for name, one in resolved.pins.items() if isinstance(one, Layout)}
     served = {name for name, one in resolved.pins.items() if isinstance(one, Served)}
@@ -301,10 +339,16 @@ def complete(
             layouts[name] = layout
         reasons[name] = _reason(name, layout, resolved, propagation, trace)
     dtype = getattr(torch, resolved.plan.reduce_dtype) if resolved.plan.reduce_dtype else None
-    completion = Completion(mesh, layouts, parameters, aliases, reasons, trace, reduce_dtype=dtype)
-    if gathered := completion.split & trace.eager_reads:
-        completion._trace = tracer.trace(pins, resolved.run, gathered, resolved.policy)
-    return completion
+    split = {name for name, one in layouts.items() if not set(one.axes).isdisjoint(axes)}
+    if gathered := (split | resolved.stage_of.keys()) & trace.eager_reads:
+        trace = tracer.trace(pins, resolved.run, gathered, resolved.policy)
+    if mesh.staged:
+        placing.check_cuts(trace, resolved.stages)
+        homes = placing.stages_of_parameters(trace, resolved.stage_of, split)
+        layouts = {name: one.on(homes.get(name, ())) for name, one in layouts.items()}
+        reasons = {name: why + placing.reason(name, homes, trace) for name, why in reasons.items()}
+    parts = -(-resolved.microbatches // mesh.count(mesh.model))
+    return Completion(mesh, layouts, parameters, aliases, reasons, trace, {}, dtype, parts)
 
 
 def _reason(

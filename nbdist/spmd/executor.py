@@ -5,7 +5,7 @@ import os
 import struct
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import lru_cache, partial
 from typing import Any
@@ -90,7 +90,7 @@ class Executor:
         self._model, self._reduce_dtype = model, completion.reduce_dtype
         self._plan = edge_pins(resolved), eager, completion.split, resolved.policy
         self._recorded: RecordedModel | None = None
-        self._sets: dict[tuple[bytes, ...], ProgramSet] = {}
+        self._sets: dict[tuple[bytes, ...], Any] = {}
         self._programs: dict[tuple[bytes, tuple[int, ...]], Program] = {}
         self._graphs: dict[bytes, bytes] = {}  # pickled, by digest
         self._checked: weakref.WeakSet[Program] = weakref.WeakSet()
@@ -122,7 +122,7 @@ class Executor:
 
     def agree(
         self, graph: Graph, barrier: str | None, device: torch.device
-    ) -> tuple[ProgramSet, set[str], bytes, int]:
+    ) -> tuple[Any, set[str], bytes, int]:
         """One exchange: the programs for all trainers' graphs, their barriers, a tag and a seed.
 
         The trainers of a group get the same messages, so they all cache the same graphs.
@@ -149,23 +149,46 @@ class Executor:
             if one != _NO_GRAPH
         }
         for one, pickled in graphs.items():
-            _remember(self._graphs, one, pickled)
+            remember(self._graphs, one, pickled)
         if digests not in self._sets:
-            programs = []
+            distinct = []
             for one, pickled in graphs.items():
                 owners = tuple(i for i, other in enumerate(digests) if other == one)
                 ours = graph if one == digest else _unpickled(pickled, device)
-                programs.append(self._program(ours, one, owners))
-            _remember(self._sets, digests, ProgramSet(self.place, tuple(programs)))
+                distinct.append((ours, one, owners))
+            remember(self._sets, digests, self.lower(distinct))
         reached = {one.rstrip(b"\0").decode() for one in barriers}
         tag = b"B" + hashlib.blake2b(b"".join(messages), digest_size=8).digest()
         return self._sets[digests], reached, tag, hash((seeds, self.place.ranks))
+
+    def lower(self, graphs: Sequence[tuple[Graph, bytes, tuple[int, ...]]]) -> Any:
+        """What `play` needs to run these graphs, each given with its digest and its owners."""
+        return ProgramSet(self.place, tuple(self._program(*one) for one in graphs))
+
+    def play(
+        self,
+        round: Round,
+        inputs: Sequence[Tensor],
+        anchor: Tensor,
+        token: Tensor,
+        seed: int,
+        compiler: Compiler | None,
+    ) -> Any:
+        """Run a round. Returns this trainer's outputs, followed by the next token."""
+        programs, results = round.programs, []
+        pooled = GatherInputs.apply(programs, anchor, *inputs) if any(programs.sizes) else ()
+        parts = zip(
+            programs.all, by_program(programs, pooled, "inputs"), round.reached, strict=True
+        )
+        for program, ours, used in parts:
+            results += self.run(program, ours, anchor.device, seed, compiler, used)
+        return ScatterOutputs.apply(round, token, *results)
 
     def _program(self, graph: Graph, digest: bytes, owners: tuple[int, ...]) -> Program:
         if (digest, owners) not in self._programs:
             self.lowered += 1
             program = Program(graph, self.layouts, self.place, owners, self._reduce_dtype)
-            _remember(self._programs, (digest, owners), program)
+            remember(self._programs, (digest, owners), program)
         return self._programs[digest, owners]
 
     def run(
@@ -176,8 +199,9 @@ class Executor:
         seed: int,
         compiler: Compiler | None = None,
         reached: set[int] | None = None,
+        tile: Callable[[str], Tensor] | None = None,
     ) -> list[Tensor]:
-        reached = set() if reached is None else reached
+        reached, tile = set() if reached is None else reached, tile or self.tile
         inspect = None if program in self._checked else checks.check_shapes
         if self.check:
             inspect, compiler = checks.check_replicas, None
@@ -186,7 +210,7 @@ class Executor:
             _seeding(device, hash((seed, program.owners)), program.graph.random) as reseed,
             nullcontext() if compiler is None else dynamo.compiling(),
         ):
-            results = program.run(steps, inputs, self.tile, device, reseed, inspect, reached)
+            results = program.run(steps, inputs, tile, device, reseed, inspect, reached)
         self._checked.add(program)
         return results
 
@@ -194,7 +218,7 @@ class Executor:
 _unpickled = lru_cache(maxsize=_KEPT_PROGRAMS)(Graph.unpickle)
 
 
-def _remember(cache: dict[Any, Any], key: Any, value: Any) -> None:
+def remember(cache: dict[Any, Any], key: Any, value: Any) -> None:
     if key not in cache and len(cache) >= _KEPT_PROGRAMS:
         del cache[next(iter(cache))]
     cache[key] = value
@@ -261,13 +285,9 @@ class _ForwardPass:
         self._diverged |= owners < len(executor.place.ranks) or len(outlines) > 1
         with torch.set_grad_enabled(any(program.differentiable for program in programs.all)):
             own = [inputs[source.value] for source in graph.inputs]
-            pooled = GatherInputs.apply(programs, self._anchor, *own) if any(programs.sizes) else ()
-            results, reached = [], [set[int]() for _ in programs.all]
-            parts = zip(programs.all, by_program(programs, pooled, "inputs"), reached, strict=True)
-            for program, ours, used in parts:
-                results += executor.run(program, ours, self._device, seed, self._compiler, used)
-            self._round = Round(programs, tag, executor.share, reached)
-            *outputs, token = ScatterOutputs.apply(self._round, self._token, *results)
+            self._round = Round(programs, tag, executor.share, [set() for _ in programs.all])
+            tokens = self._anchor, self._token
+            *outputs, token = executor.play(self._round, own, *tokens, seed, self._compiler)
         self._token = token if token.requires_grad else self._token
         return outputs, barriers
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import pickle
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -270,13 +271,31 @@ class GraphSource(NamedTuple):
     name: str | None
 
 
+class StageMark(NamedTuple):
+    """The ops from the value ``first`` on are on this stage, and in this checkpoint unless 0."""
+
+    first: int = 0
+    stage: int = 0
+    checkpoint: int = 0
+
+
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """Ops on one trainer's rows. Values are numbered in the order in which they appeared."""
+    """Ops on one trainer's rows. Values are numbered in the order in which they appeared.
+
+    Only a plan with stages has ``marks``, and ``postponed`` outputs, which travel when read.
+    """
 
     sources: tuple[GraphSource, ...]
     nodes: tuple[GraphNode, ...]
     outputs: tuple[int, ...]
+    marks: tuple[StageMark, ...] = ()
+    postponed: tuple[int, ...] = ()
+
+    @cached_property
+    def mark_of(self) -> dict[int, StageMark]:
+        """The mark in force at each node, by its first value."""
+        return {node.first: mark_at(self.marks, node.first) for node in self.nodes}
 
     @cached_property
     def metas(self) -> dict[int, Meta]:
@@ -344,7 +363,7 @@ class Graph:
     @cached_property
     def digest(self) -> bytes:
         nodes = [(node.op.text, node.operands, node.first) for node in self.nodes]
-        text = repr((self.sources, nodes, self.outputs))
+        text = repr((self.sources, nodes, self.outputs, self.marks, self.postponed))
         return hashlib.blake2b(text.encode(), digest_size=12).digest()
 
     @cached_property
@@ -356,14 +375,20 @@ class Graph:
     def pickled(self) -> bytes:
         index = {op: i for i, op in enumerate(dict.fromkeys(node.op for node in self.nodes))}
         nodes = [(index[node.op], node.operands, node.first) for node in self.nodes]
-        return pickle.dumps(([op.wire for op in index], self.sources, nodes, self.outputs))
+        ends = self.outputs, self.marks, self.postponed
+        return pickle.dumps(([op.wire for op in index], self.sources, nodes, ends))
 
     @classmethod
     def unpickle(cls, data: bytes, device: torch.device) -> "Graph":
         """Another trainer's graph, to be run on ``device``."""
-        wires, sources, nodes, outputs = pickle.loads(data)
+        wires, sources, nodes, ends = pickle.loads(data)
         ops = [_receive(device, *wire) for wire in wires]
-        return cls(sources, tuple(GraphNode(ops[i], *rest) for i, *rest in nodes), outputs)
+        return cls(sources, tuple(GraphNode(ops[i], *rest) for i, *rest in nodes), *ends)
+
+
+def mark_at(marks: Sequence[StageMark], value: int) -> StageMark:
+    at = bisect_right(marks, value, key=lambda mark: mark.first)
+    return marks[at - 1] if at else StageMark()
 
 
 def _receive(device: Any, key: str, arguments: Any, operands: Any, context: Context) -> Op:

@@ -45,6 +45,7 @@ class Program:
 
     Every trainer of the group runs it, owner or not. It takes the inputs stacked and whole, and
     gives the outputs stacked and in their own layouts, with the transfers that take them home.
+    Inputs that are not whole have their layouts in ``arriving``.
     """
 
     def __init__(
@@ -54,6 +55,7 @@ class Program:
         place: MeshPosition,
         owners: tuple[int, ...],
         reduce_dtype: torch.dtype | None = None,
+        arriving: Sequence[Layout] | None = None,
     ) -> None:
         self._reduce_dtype = reduce_dtype
         self.graph, self.place, self.owners = graph, place, owners
@@ -64,8 +66,9 @@ class Program:
         self._made: dict[Any, int] = {}
         self._values = {value: value for value in graph.metas}  # what each slot holds
         self._parameters = {s.value: s.name for s in graph.sources if s.name is not None}
-        for source in graph.inputs:
-            self.forms[source.value] = Form(Layout.replicated(len(source.meta.shape)), STACKED)
+        for at, (value, meta, _) in enumerate(graph.inputs):
+            layout = arriving[at] if arriving else Layout.replicated(len(meta.shape))
+            self.forms[value] = Form(layout, STACKED)
         for node in graph.live:
             self._lower(node, layouts)
         self.results = [self._rejoin(v, self.forms[v].join, STACKED) for v in graph.outputs]

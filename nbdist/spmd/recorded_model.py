@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from nbdist._torch import dynamo, tracing
 from nbdist.plan import ForwardPolicy, Layout, PlanError, Resolved
 from nbdist.plan.errors import literal
+from nbdist.sharding.recompute import called_modules
 from nbdist.spmd.rules.shapes import pin
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -70,17 +71,31 @@ class RecordedModel:
             or getattr(module, "_nbdist_eager", False)
             or isinstance(module, torch.jit.ScriptModule)
         ]
+        self.staged = bool(policy.stages)
+        self._stages = {
+            module: stage
+            for stage, name in enumerate(policy.stages, 1)
+            for module in called_modules(model, [name])
+        }
         self._pins: dict[nn.Module, dict[str, EdgePin]] = {}
         for one in pins:
             name, _, edge = one.name.rpartition(":")
             self._pins.setdefault(modules[name], {})[edge] = one
 
     def wrappers(
-        self, run_eagerly: Callable[..., Any], paused: Callable[[], bool]
+        self,
+        run_eagerly: Callable[..., Any],
+        paused: Callable[[], bool],
+        enter: Callable[[int], None],
     ) -> dict[nn.Module, Callable[..., Any]]:
-        """For the modules whose calls need attention, what to call instead."""
+        """For the modules whose calls need attention, what to call instead.
+
+        ``enter`` is told of each stage whose first module is called.
+        """
         pinned = {module: partial(_pinned, pins, paused) for module, pins in self._pins.items()}
         found = pinned | {module: partial(run_eagerly, module) for module in self._eager}
+        for module, stage in self._stages.items():
+            found[module] = partial(_entering, partial(enter, stage), found.get(module))
         self._root = found.pop(self.model, None)
         return dict(found)
 
@@ -92,6 +107,13 @@ class RecordedModel:
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         call = partial(tracing.call_module, self.model)
         return call(*args, **kwargs) if self._root is None else self._root(call, *args, **kwargs)
+
+
+def _entering(
+    enter: Callable[[], None], inner: Any, call: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    enter()
+    return call(*args, **kwargs) if inner is None else inner(call, *args, **kwargs)
 
 
 def _pinned(

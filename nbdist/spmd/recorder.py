@@ -86,19 +86,26 @@ class Recorder(TorchFunctionMode):
         self._names, self._device = recorded.names, recorded.device
         self._kind = recorded.device.type
         self._awaited: set[int] = set()
+        self._checkpoints = 0
         self._inference = torch.is_inference_mode_enabled()
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Call ``function``. Afterwards every tensor that it made is a plain one."""
-        wrappers = self.recorded.wrappers(self._eager_module, lambda: self.paused)
+        wrappers = self.recorded.wrappers(self._eager_module, lambda: self.paused, self.enter_stage)
         with listening.listening(self), tracing.wrapping(wrappers), self:
             result = function(*args, **kwargs)
         self.flush(END_OF_FORWARD)
         return result
 
+    def enter_stage(self, stage: int) -> None:
+        """Stages only go up: a module that runs again later does so on the later stage."""
+        _, current, checkpoint = self.tape.mark
+        self.tape.set_mark(max(stage, current), checkpoint)
+
     def flush(self, barrier: str | None = None) -> None:
+        postpone = self.recorded.staged and barrier == END_OF_FORWARD
         with self._pause(), torch.inference_mode(self._inference):
-            self.tape.run(partial(self.runner.run, barrier=barrier), self.runner.watch)
+            self.tape.run(partial(self.runner.run, barrier=barrier), self.runner.watch, postpone)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -280,6 +287,9 @@ class Recorder(TorchFunctionMode):
         """Called for each custom autograd or script function, which must get real tensors."""
         if self.paused:
             return apply(*args, **kwargs)
+        if cls is CheckpointFunction and self.recorded.staged:
+            with self._marked_checkpoint():
+                return args[0](*args[2:])
         if cls is CheckpointFunction:
             return self.reentrant(apply, *args)
         reason = _NO_RULE
@@ -323,10 +333,25 @@ class Recorder(TorchFunctionMode):
         with self._pause():
             return apply(self.runner.repeating(function), *args)
 
+    @contextmanager
+    def _marked_checkpoint(self) -> Iterator[None]:
+        """Running the tape here would drain the pipeline, so the stage recomputes these ops."""
+        tape, outer = self.tape, self.tape.mark.checkpoint
+        self._checkpoints += 1
+        tape.set_mark(tape.mark.stage, outer or self._checkpoints)
+        try:
+            yield
+        finally:
+            tape.set_mark(tape.mark.stage, outer)
+
     def checkpoint(self, start: Any, function: Any) -> Generator[None, Any, None]:
         """Called for each checkpoint, so that its ops run inside it and are recorded again."""
         if self.paused:
             yield from start(function)
+            return
+        if self.recorded.staged:
+            with self._marked_checkpoint():
+                yield
             return
         self.flush("the start of a checkpoint")
         steps = start(self.runner.repeating(function))

@@ -106,11 +106,21 @@ class Round:
     Backward notes in ``reached``, for each program, which of its outputs any trainer's loss uses.
     """
 
-    programs: ProgramSet
+    programs: Any
+    """What the executor has lowered the graphs to: a `ProgramSet`, or a pipeline's schedule."""
     tag: bytes
     share: Share
     reached: Sequence[set[int]]
     watched: list[tuple[str, Any, Mapping[int, Any]]] = field(default_factory=list)
+
+    def compare(self, grads: Sequence[Tensor | None]) -> list[bytes]:
+        """Begin the backward pass. For each trainer, which of its outputs have a gradient."""
+        _refuse_what_would_be_wrong(self)
+        message = self.tag + bytes(grad is not None for grad in grads)
+        messages = self.share(self.programs.place.ranks, message, "the backward pass")
+        if not all(one.startswith(self.tag) for one in messages):
+            raise RuntimeError(OUT_OF_STEP.format("another is not in this backward pass"))
+        return [one[len(self.tag) :] for one in messages]
 
 
 class ScatterOutputs(torch.autograd.Function):
@@ -137,16 +147,12 @@ class ScatterOutputs(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
         round, programs, own = ctx.round, ctx.round.programs, grads[:-1]
-        _refuse_what_would_be_wrong(round)
-        message = round.tag + bytes(grad is not None for grad in own)
-        messages = round.share(programs.place.ranks, message, "the backward pass")
-        if not all(one.startswith(round.tag) for one in messages):
-            raise RuntimeError(OUT_OF_STEP.format("another is not in this backward pass"))
+        flags = round.compare(own)
         waits: list[Any] = []
         for program, reached in zip(programs.all, round.reached, strict=True):
             reached.clear()
             for index, transfer in enumerate(program.exits):
-                if not any(messages[owner][len(round.tag) + index] for owner in program.owners):
+                if not any(flags[owner][index] for owner in program.owners):
                     waits.append(None)
                     continue
                 reached.add(index)

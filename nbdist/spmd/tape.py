@@ -5,7 +5,7 @@ in place, into a plain tensor of this trainer's rows.
 """
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch import Tensor
 from nbdist._torch import tracing
 from nbdist._torch.tensors import storage_users
 from nbdist.sharding import views
-from nbdist.spmd.graph import Graph, GraphNode, GraphSource, Meta, Op
+from nbdist.spmd.graph import Graph, GraphNode, GraphSource, Meta, Op, StageMark, mark_at
 
 Run = Callable[[Graph, Mapping[int, Tensor]], Sequence[Tensor]]
 
@@ -41,9 +41,11 @@ class Tape:
     def __init__(self, device: torch.device, casts: Mapping[str | None, torch.dtype]) -> None:
         self.device, self._casts = device, casts
         self._distrusted: set[int] = set()
+        self._marks: list[StageMark] = []
         self.clear()
 
     def clear(self) -> None:
+        self._marks = [mark._replace(first=0) for mark in self._marks[-1:]]
         self._sources: list[GraphSource] = []
         self._calls: list[Any] = []  # for each: the op, its first output, its operands
         self.metas: list[Meta] = []
@@ -54,6 +56,15 @@ class Tape:
         self._read: dict[int, int] = {}
         self._versions: dict[int, int] = {}
         self.writes: dict[int, tuple[Tensor, Tensor]] = {}
+
+    @property
+    def mark(self) -> StageMark:
+        """Where the next op will be."""
+        return self._marks[-1] if self._marks else StageMark()
+
+    def set_mark(self, stage: int, checkpoint: int) -> None:
+        if (stage, checkpoint) != self.mark[1:]:
+            self._marks.append(StageMark(len(self.metas), stage, checkpoint))
 
     def value_of(self, pending: DeferredTensor) -> int:
         value = pending._nbdist_value
@@ -142,36 +153,44 @@ class Tape:
                         DeferredTensor, *self.metas[value][:3], self.device
                     )
                 tensors[value] = self._bind(held, value)
-        references, writes = self._pending, self.writes
+        references, writes, marks = self._pending, self.writes, self._marks
         del self._calls[-sum(2 + len(node.operands) for node in later) :]
         self._pending, self.writes = references[:start], {}
         flush()
         with tracing.unintercepted():
             moved = {v: self.read(tensor, names.get(v)) for v, tensor in tensors.items()}
         for op, operands, first in later:
+            self.set_mark(*mark_at(marks, first)[1:])
             results = self.record(op, [moved[value] for value in operands])
             for value, result in enumerate(results, first):
                 moved[value] = result._nbdist_value
                 if (held := references[value]()) is not None:
                     self._bind(held, moved[value])
         self.writes = writes
+        self.set_mark(*(marks[-1] if marks else StageMark())[1:])
 
     def live(self) -> dict[int, DeferredTensor]:
         """The results that Python still refers to."""
         return {v: held for v, ref in enumerate(self._pending) if (held := ref()) is not None}
 
-    def run(self, run: Run, watch: Callable[[Tensor, str], None]) -> None:
-        """Compute every live tensor. ``watch`` gets those whose gradient will be incomplete."""
+    def run(self, run: Run, watch: Callable[[Tensor, str], None], postpone: bool = False) -> None:
+        """Compute every live tensor. ``watch`` gets those whose gradient will be incomplete.
+
+        With ``postpone``, ``run`` may give stand-ins for the outputs beside a loss.
+        """
         live, reals, inputs, writes = self.live(), self._reals, self._inputs, self.writes
         bases = dict.fromkeys(self._bases.get(value, value) for value in live)
         outputs = tuple(base for base in bases if base not in reals)
-        graph = _graph(tuple(self._sources), tuple(self._calls), outputs)
+        postponed = self._beside_a_loss(outputs, live) if postpone else ()
+        staging = tuple(self._marks), postponed
+        graph = _graph(tuple(self._sources), tuple(self._calls), outputs, *staging)
         self.clear()
         for value, real in zip(outputs, run(graph, inputs), strict=True):
             reals[value] = _with_strides(real, graph.metas[value].strides)
         for value, pending in live.items():
             real = _compute(value, graph, reals)
             owner = getattr(real, "_nbdist_owner", None)
+            kind = type(real)
             tracing.become(pending, real)
             if owner is not None:  # it is a view of a gathered parameter
                 views.mark(pending, pending, owner)
@@ -179,8 +198,20 @@ class Tape:
             reals[value] = pending
             if graph.metas[value].requires_grad and value in graph.differentiated:
                 watch(pending, graph.names[value])
+            if value in postponed and kind is not Tensor:
+                pending.__class__ = kind  # type: ignore[assignment]
+                vars(pending).update(vars(real))
         for buffer, updated in writes.values():
             buffer.data.copy_(updated)
+
+    def _beside_a_loss(self, outputs: Sequence[int], live: Collection[int]) -> tuple[int, ...]:
+        """If an output is a scalar, those that are not, and that nothing needs at once."""
+        scalars = (self.metas[value] for value in live if not self.metas[value].shape)
+        if not any(meta.dtype.is_floating_point for meta in scalars):
+            return ()
+        needed = {self._bases[value] for value in live if value in self._bases}
+        needed.update(updated._nbdist_value for _, updated in self.writes.values())  # type: ignore[attr-defined]
+        return tuple(v for v in outputs if self.metas[v].shape and v not in needed)
 
 
 def _nobody() -> None:
@@ -196,10 +227,8 @@ def _nodes(calls: Sequence[Any]) -> Iterator[GraphNode]:
 
 
 @lru_cache(maxsize=64)
-def _graph(
-    sources: tuple[GraphSource, ...], calls: tuple[Any, ...], outputs: tuple[int, ...]
-) -> Graph:
-    return Graph(sources, tuple(_nodes(calls)), outputs)
+def _graph(sources: tuple[GraphSource, ...], calls: tuple[Any, ...], *ends: Any) -> Graph:
+    return Graph(sources, tuple(_nodes(calls)), *ends)
 
 
 @lru_cache(maxsize=16384)

@@ -38,6 +38,8 @@ class GraphTrace:
     reads: dict[str, None] = field(default_factory=dict)
     eager_reads: set[str] = field(default_factory=set)
     opaque: frozenset[str] = frozenset()  # modules whose code can't be followed
+    entered: dict[int, None] = field(default_factory=dict)  # stages, in the order of first entry
+    partial: bool = False  # whether the rest of the forward needs real values
 
     @property
     def graphs(self) -> list[Graph]:
@@ -106,6 +108,7 @@ def _trace(
                     f"The model fails on the example ({cause}). Pass one trainer's batch, as a "
                     "tuple of args or a dict of kwargs."
                 ) from error
+            run.trace.partial = True
             reason = f"it can't be followed without real values ({cause})"
             run.report(Fallback("", "the rest of the forward pass", reason))
     return run.trace
@@ -194,6 +197,8 @@ class _MadeUpOutputs(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
         graph, (anchor,) = ctx.graph, ctx.saved_tensors
         positions = tuple(index for index, grad in enumerate(grads) if grad is not None)
+        read = tuple(at for at in positions if graph.outputs[at] not in graph.postponed)
+        positions = read or positions  # outputs that stay on their stage are taken to be unused
         ctx.run.trace.passes.append(Pass(graph, positions))
         reached, device = graph.reached(positions), ctx.run.recorded.device
         inputs = (
@@ -217,6 +222,10 @@ class _DryRecorder(Recorder):
     def reach(self, parameter: Tensor, access: Callable[[], Any]) -> Any:
         own = self.runner.stand_ins.get(id(parameter))
         return super().reach(parameter, access if own is None else lambda: own.data)
+
+    def enter_stage(self, stage: int) -> None:
+        self.runner.trace.entered[stage] = None
+        super().enter_stage(stage)
 
     def bypassed(self) -> Any:
         return nullcontext()

@@ -138,3 +138,12 @@ def test_the_fused_ops_on_lists():
     autograd.foreach_copy_(tensors, [torch.tensor([1, 2], dtype=torch.uint8)])
     autograd.foreach_add_(tensors, tensors)
     assert autograd.foreach_max(tensors)[0] == 4
+
+
+def test_backward_tells_whether_it_retains_the_graph():
+    seen, x = [], torch.ones((), requires_grad=True)
+    y = x * x
+    y.register_hook(lambda grad: seen.append(autograd.retains_graph()))
+    y.backward(retain_graph=True)
+    y.backward()
+    assert seen == [True, False]
