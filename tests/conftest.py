@@ -7,6 +7,23 @@ import pytest
 import nbdist
 
 
+# Workers collect garbage after each failure and each replaced job. Most of that time goes to the
+# objects of large libraries, which never become garbage, so shared workers set those aside.
+FREEZE_IMPORTS = """
+import gc, sys
+if len(sys.modules) > globals().get("_frozen_modules", 0) + 200:
+    gc.collect()
+    gc.freeze()
+    _frozen_modules = len(sys.modules)
+"""
+
+
+def warm_up(cluster):
+    """Import what the first optimizer would."""
+    cluster.run("import gc; gc.disable(); import torch._dynamo; gc.enable()", on="*")
+    cluster.run(FREEZE_IMPORTS, on="*")
+
+
 def tidy(cluster):
     """Leave a shared cluster idle, whole and without jobs, or else shut it down."""
     try:
@@ -15,6 +32,7 @@ def tidy(cluster):
         with contextlib.suppress(nbdist.WorkerError):
             cluster.wait(30)
         cluster.run("import nbdist; nbdist.job.close_all()")
+        cluster.run(FREEZE_IMPORTS, on="*")
     except Exception:
         cluster.shutdown()
 
@@ -25,6 +43,7 @@ def start(workers, ps, backend):
     cluster = nbdist.Cluster(workers, ps, device="cuda" if on_gpu else "cpu", namespace={})
     used = cluster.gather(f"nbdist.comm.world().backend({on_gpu}), device.type == 'cuda'")
     assert set(used.values()) == {(backend, on_gpu)}
+    warm_up(cluster)
     return cluster
 
 

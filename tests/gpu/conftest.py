@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import nbdist
-from tests.conftest import tidy
+from tests.conftest import tidy, warm_up
 
 ON_CPU = os.environ.get("NBDIST_TEST_DEVICE") == "cpu"
 
@@ -38,6 +38,7 @@ class Layout:
         if self.cluster is None or self.cluster.closed:
             self.cluster = nbdist.Cluster(ps=1, namespace={}, **self.options)
             self.cluster.run("torch.backends.cudnn.allow_tf32 = False", on="*")
+            warm_up(self.cluster)
         return self.cluster
 
 
