@@ -65,7 +65,7 @@ class _Meter:
         self.earlier = History()  # before `begin_run`
         self.agreeing = 0.0  # seconds of waiting to agree that no record has yet
         self.received: Entry | None = None  # the latest transfer that brought this worker bytes
-        self.templates: dict[Any, np.ndarray] = {}
+        self.templates: dict[Any, bytes] = {}
         self.words, self.history, self.session = Words(), History(), uuid.uuid4().hex
 
 
@@ -226,7 +226,8 @@ def _flush(keep: int = 0) -> None:
     for one in batch:
         one[4] = True
     templates = [_template(one[0]) for one in batch]
-    rows, counts = concatenate(templates), [len(template) for template in templates]
+    rows = np.frombuffer(bytearray().join(templates), ROW)
+    counts = np.array(list(map(len, templates))) // ROW.itemsize
     rows["step"] = rows["last_step"] = np.repeat([one[1] for one in batch], counts)
     rows["time"] = np.repeat([one[2] for one in batch], counts)
     rows["wait"] *= np.repeat([one[3] for one in batch], counts)
@@ -236,22 +237,21 @@ def _flush(keep: int = 0) -> None:
     own.history.add(rows)
 
 
-def _template(transfer: Any) -> np.ndarray:
+def _template(transfer: Any) -> bytes:
     """The rows of one transfer. ``wait`` holds each row's share of the time spent waiting."""
     own = state(_Meter)
-    rows = own.templates.get(transfer)
-    if rows is None:
-        if len(own.templates) >= _CACHED:
-            own.templates.clear()
-        if isinstance(transfer, MeteredCollective | Received):
-            rows = _group_rows(transfer)
-            rows["wait"] = rows["bytes"] / max(rows["bytes"].sum(), 1)
-        else:
-            route, moved, payload = transfer
-            codes = (own.words[str(word)] for word in route)
-            rows = np.array([(0, 0, *codes, moved, payload, 1.0, 0.0, False)], ROW)
-        own.templates[transfer] = rows
-    return rows
+    if (known := own.templates.get(transfer)) is not None:
+        return known
+    if len(own.templates) >= _CACHED:
+        own.templates.clear()
+    if isinstance(transfer, MeteredCollective | Received):
+        rows = _group_rows(transfer)
+        rows["wait"] = rows["bytes"] / max(rows["bytes"].sum(), 1)
+    else:
+        route, moved, payload = transfer
+        codes = (own.words[str(word)] for word in route)
+        rows = np.array([(0, 0, *codes, moved, payload, 1.0, 0.0, False)], ROW)
+    return own.templates.setdefault(transfer, rows.tobytes())
 
 
 def _group_rows(transfer: MeteredCollective | Received) -> np.ndarray:

@@ -20,6 +20,8 @@ class _Streams(dict[Hashable, torch.cuda.Stream]):
 
 def upload(tensor: Tensor, device: torch.device, copy: bool = False) -> Tensor:
     """``tensor.to(device, copy=copy)``, where the current stream waits instead of the host."""
+    if tensor.device == device and not copy:
+        return tensor
     if device.type != "cuda" or not tensor.is_cpu:
         return tensor.to(device, copy=copy)
     if tensor.is_sparse:

@@ -130,11 +130,11 @@ def test_a_matrix_keeps_its_rows_as_it_grows(dtype):
     matrix, views = Matrix(64, dtype, CPU), []
     rows = torch.randn(3, 64).to(dtype)
     matrix.reserve(10)
-    matrix.put(torch.tensor([9, 0, 4]), rows)
+    matrix.put(np.array([9, 0, 4]), rows)
     for capacity in (20_000, 50_000, 90_000, 200_000):
         matrix.reserve(capacity)
         matrix.data[-1] = 1
-        assert torch.equal(matrix.get(torch.tensor([9, 0, 4])), rows)
+        assert torch.equal(matrix.get(np.array([9, 0, 4])), rows)
         if capacity == 50_000:
             views.append(matrix.data[9])
     assert torch.equal(views[0], rows[0])

@@ -8,6 +8,7 @@ import pickle
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import lru_cache
 from time import perf_counter
 from typing import Any
 
@@ -38,19 +39,23 @@ Packed = tuple[bytes, list[Tensor]]
 
 def pack(items: Sequence[tuple[Sequence[Tensor], Any]]) -> Packed:
     """Items of tensors and other data as one pickle, and one tensor for each dtype and width."""
-    groups: dict[Any, list[Tensor]] = {}
-    numbers: dict[Any, int] = {}
+    groups: dict[Any, tuple[int, list[Tensor], list[int]]] = {}
     outline = []
     for tensors, data in items:
         where = []
         for tensor in tensors:
-            kind = tensor.dtype, tensor.shape[1:], tensor.device
-            groups.setdefault(kind, []).append(tensor)
-            where.append(numbers.setdefault(kind, len(numbers)))
+            length, *width = tensor.shape
+            kind = tensor.dtype, tensor.device, *width
+            number, group, lengths = groups.get(kind) or groups.setdefault(
+                kind, (len(groups), [], [])
+            )
+            group.append(tensor)
+            lengths.append(length)
+            where.append(number)
         outline.append((where, data))
-    lengths = [[tensor.shape[0] for tensor in group] for group in groups.values()]
-    joined = [group[0] if len(group) == 1 else torch.cat(group) for group in groups.values()]
-    return Packer(in_band=True).dumps((outline, lengths)), joined
+    joined = [group[0] if len(group) == 1 else torch.cat(group) for _, group, _ in groups.values()]
+    sizes = [lengths for *_, lengths in groups.values()]
+    return Packer(in_band=True).dumps((outline, sizes)), joined
 
 
 def unpack(plain: bytes, joined: Sequence[Tensor]) -> list[tuple[list[Tensor], Any]]:
@@ -223,14 +228,20 @@ class HostedLink:
         wait: float = 0.0,
     ) -> None:
         for index, tensor in enumerate(tensors):
-            if tensor.ndim == 1:
-                kind = "other"
-            elif method in (TableShard.push, TableShard.gradient):
-                kind = "gradient"
-            else:
-                kind = "optimizer" if names and names[index] != "rows" else "parameter"
-            tag = client.Tag(kind, _PHASES.get(method, "move"), self._tensor)
+            name = "keys" if tensor.ndim == 1 else names[index] if names else "rows"
+            tag = _tag(method, name, self._tensor)
             self._handle.record(tag, tensor.nbytes, outgoing, 0.0 if index else wait)
+
+
+@lru_cache(maxsize=4096)
+def _tag(method: Method, column: str, table: str) -> client.Tag:
+    if column == "keys":
+        kind = "other"
+    elif method in (TableShard.push, TableShard.gradient):
+        kind = "gradient"
+    else:
+        kind = "parameter" if column == "rows" else "optimizer"
+    return client.Tag(kind, _PHASES.get(method, "move"), table)
 
 
 def _result(reply: client.Reply, what: str) -> Any:

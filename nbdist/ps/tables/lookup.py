@@ -14,6 +14,7 @@ from nbdist.ps.tables.anchor import Local
 from nbdist.ps.tables.gradient import RowGradient, sum_rows
 from nbdist.ps.tables.hashing import Ints
 from nbdist.ps.tables.hosted import batched
+from nbdist.ps.tables.storage import as_array, as_dtype, take_rows
 from nbdist.ps.tables.table import Fetched
 
 
@@ -80,13 +81,15 @@ def _look_up(requests: Sequence[RowRequest]) -> list[Found]:
     for number, (request, binding, wait) in enumerate(zip(requests, bindings, waits, strict=True)):
         fetched = wait()
         values, ids = upload(fetched.rows, binding.device), request.ids
-        inverse = upload(torch.from_numpy(fetched.inverse), values.device)
         if request.spread:
-            values = torch.embedding(values, inverse if ids.ndim == 1 else inverse.view(ids.shape))
-        rows.append(values)
-        indices.append(None if request.spread else inverse)
+            values = take_rows(values, fetched.inverse)
+            rows.append(values if ids.ndim == 1 else values.view(*ids.shape, values.shape[1]))
+            indices.append(None)
+        else:
+            rows.append(values)
+            indices.append(upload(torch.from_numpy(fetched.inverse), values.device))
         if trained[number]:
-            attached[number] = request, fetched._replace(rows=values)
+            attached[number] = request, Fetched(fetched.keys, rows[-1], fetched.inverse)
     if attached:
         anchors = [bindings[number].anchor for number in attached]
         outputs = _AttachRows.apply(list(attached.values()), *anchors)
@@ -112,7 +115,7 @@ class _AttachRows(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, ...]:
         for (module, distinct, keys, inverse), grad in zip(ctx.tables, grads, strict=True):
             if grad is not None:
-                grad = grad.to(module._binding.table.spec.dtype)
+                grad = as_dtype(grad, module._binding.table.spec.dtype)
                 if inverse is not None:
                     flat = grad if grad.ndim == 2 else grad.reshape(-1, grad.shape[-1])
                     grad = sum_rows(flat, inverse, len(keys))
@@ -145,7 +148,7 @@ def as_keys(ids: Any) -> Tensor:
 
 
 def flat_keys(keys: Tensor) -> Ints:
-    return keys.cpu().numpy().ravel()
+    return as_array(keys).ravel()
 
 
 def _on_host(requests: Sequence[RowRequest]) -> list[Ints]:
@@ -155,7 +158,10 @@ def _on_host(requests: Sequence[RowRequest]) -> list[Ints]:
 
 def _only_shapes(requests: Sequence[RowRequest]) -> bool:
     """Whether the ids are meta or fake tensors."""
-    return any(one.ids.untyped_storage().device.type == "meta" for one in requests)
+    return any(
+        ids.is_meta if type(ids) is Tensor else ids.untyped_storage().device.type == "meta"
+        for _, ids, _ in requests
+    )
 
 
 def _refuse_ddp() -> None:

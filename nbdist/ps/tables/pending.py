@@ -12,6 +12,7 @@ from nbdist.ps.tables.gradient import RowGradient, joined, summed
 from nbdist.ps.tables.links import Wait
 from nbdist.ps.tables.rules import RowOptimizer
 from nbdist.ps.tables.shard import Stream, TableShard
+from nbdist.ps.tables.storage import as_dtype
 from nbdist.ps.tables.table import ShardedTable
 from nbdist.ps.wire import Method
 
@@ -146,7 +147,7 @@ class TableGradient:
         return self.table.start_scatter(
             TableShard.push,
             gradient.keys,
-            gradient.values if source < 0 else gradient.values.to(self.table.reduce_dtype),
+            gradient.values if source < 0 else as_dtype(gradient.values, self.table.reduce_dtype),
             wanted=self._sharers > 1,
             distinct=gradient.distinct,
             stream=self._stream,

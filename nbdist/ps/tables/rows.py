@@ -70,7 +70,7 @@ class Rows:
         missing = np.flatnonzero(places < 0)
         if len(missing) == len(keys):
             return self._initial(keys)
-        rows = self.values.get(self._on_device(np.maximum(places, 0)))
+        rows = self.values.get(np.maximum(places, 0))
         if len(missing):
             rows[self._on_device(missing)] = self._initial(keys[missing])
         return rows
@@ -82,16 +82,13 @@ class Rows:
         self._last_use = keys.copy(), places
         return places
 
-    def get(self, places: Ints) -> Tensor:
-        return self.values.get(self._on_device(places))
-
     def upsert(self, keys: Ints, rows: Tensor, tick: int) -> None:
         """Set distinct rows. Those that exist keep their slots and their count of uses."""
         self._note_write(keys)
         places = self.index.find(keys)
         missing = places < 0
         places[missing] = self._add(keys[missing], tick)
-        self.values.put(self._on_device(places), rows)
+        self.values.put(places, rows)
         self.scores.touch(places, self._time(tick), 0)
 
     def remove(self, keys: Ints) -> None:
@@ -120,10 +117,9 @@ class Rows:
         if self.scores.uses is not None:
             arrays["uses"] = self.scores.uses
         chunk = {name: torch.from_numpy(array.take(places)) for name, array in arrays.items()}
-        where = self._on_device(places)
-        chunk["rows"] = self.values.get(where)
+        chunk["rows"] = self.values.get(places)
         if slots:
-            chunk |= {f"slots.{name}": slot.get(where) for name, slot in self.slots.items()}
+            chunk |= {f"slots.{name}": slot.get(places) for name, slot in self.slots.items()}
         return chunk
 
     def load(self, chunk: Chunk) -> None:
@@ -135,10 +131,9 @@ class Rows:
         places[missing] = self.index.add(keys[missing])
         uses = chunk["uses"].numpy() if "uses" in chunk else 0
         self.scores.set(places, chunk["last_used"].numpy(), uses)
-        where = self._on_device(places)
-        self.values.put(where, chunk["rows"])
+        self.values.put(places, chunk["rows"])
         for name, slot in self.slots.items():
-            slot.put(where, chunk[f"slots.{name}"])
+            slot.put(places, chunk[f"slots.{name}"])
 
     def _note_write(self, keys: Ints) -> None:
         self._writes += 1
@@ -151,7 +146,7 @@ class Rows:
             new, inverse = deduplicate(keys[missing])
             rows = self._initial(new)
             added = self._add(new, tick)
-            self.values.put(self._on_device(added), rows)
+            self.values.put(added, rows)
             places[missing] = added[inverse]
         return places
 

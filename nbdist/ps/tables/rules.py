@@ -10,10 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
-from nbdist.ps.pinned import upload
 from nbdist.ps.tables import kernels
 from nbdist.ps.tables.hashing import Ints
-from nbdist.ps.tables.storage import Matrix, as_array, fits_kernels
+from nbdist.ps.tables.storage import Matrix, as_array, as_dtype
 
 _FAMILIES = (
     (optim.SGD, "sgd"),
@@ -90,11 +89,10 @@ class RowOptimizer:
     ) -> None:
         """Take step ``step`` (from 1) with ``scale * grad``, on the distinct rows at ``places``."""
         scale = -scale if self.maximize else scale
-        if fits_kernels(rows.data) and not (self.momentum or self.amsgrad):
-            self._apply_fused(rows, slots, places, grad.to(rows.data.dtype), scale, step)
+        if rows.array is None or self.momentum or self.amsgrad:
+            self._apply_in_steps(rows, slots, places, grad * scale, step)
         else:
-            where = upload(torch.from_numpy(places), rows.data.device)
-            self._apply_in_steps(rows, slots, where, grad * scale, step)
+            self._apply_fused(rows, slots, places, as_dtype(grad, rows.data.dtype), scale, step)
 
     def _apply_fused(
         self,
@@ -107,13 +105,13 @@ class RowOptimizer:
     ) -> None:
         decay = self.weight_decay
         decays = (0.0, 1 - self.lr * decay) if self.decoupled else (decay, 1.0)
-        common = rows.data.numpy(), places, as_array(grad), scale, *decays, self._lr_at(step)
+        common = rows.array, places, as_array(grad), scale, *decays, self._lr_at(step)
         if self.family == "sgd":
             kernels.sgd(*common)
         elif self.family == "adagrad":
-            kernels.adagrad(*common, slots["sum"].data.numpy(), self.eps)
+            kernels.adagrad(*common, slots["sum"].array, self.eps)
         else:
-            state = slots["exp_avg"].data.numpy(), slots["exp_avg_sq"].data.numpy()
+            state = slots["exp_avg"].array, slots["exp_avg_sq"].array
             kernels.adam(*common, *state, self.eps, 1 - self.betas[0], 1 - self.betas[1])
 
     def _lr_at(self, step: int) -> float:
@@ -123,7 +121,7 @@ class RowOptimizer:
         return self.lr * math.sqrt(1 - self.betas[1] ** step) / (1 - self.betas[0] ** step)
 
     def _apply_in_steps(
-        self, rows: Matrix, slots: Mapping[str, Matrix], places: Tensor, grad: Tensor, step: int
+        self, rows: Matrix, slots: Mapping[str, Matrix], places: Ints, grad: Tensor, step: int
     ) -> None:
         values = rows.get(places)
         if self.decoupled:

@@ -14,6 +14,7 @@ from nbdist.ps.tables.rows import Rows, Version
 from nbdist.ps.tables.rules import RowOptimizer
 from nbdist.ps.tables.scores import Cutoff
 from nbdist.ps.tables.spec import Spec, TableProgress
+from nbdist.ps.tables.storage import as_array, as_dtype
 
 Reply = tuple[Sequence[Tensor], Any]
 """Tensors, and a little plain data."""
@@ -60,7 +61,7 @@ class TableShard:
         return (), ShardStatus(self.rows.index.size, self.rows.index.end, self.rows.progress)
 
     def peek(self, keys: Tensor, *, dtype: torch.dtype | None = None) -> Reply:
-        return (self.rows.peek(_host(keys)).to(dtype=dtype),), self.rows.version
+        return (as_dtype(self.rows.peek(as_array(keys)), dtype),), self.rows.version
 
     def lookup(
         self,
@@ -70,8 +71,8 @@ class TableShard:
         tick: int,
         dtype: torch.dtype | None = None,
     ) -> Reply:
-        places = self.rows.use(_host(keys), tick, 1 if uses is None else _host(uses))
-        return (self.rows.get(places).to(dtype=dtype),), None
+        places = self.rows.use(as_array(keys), tick, 1 if uses is None else as_array(uses))
+        return (as_dtype(self.rows.values.get(places), dtype),), None
 
     def refresh(
         self,
@@ -86,25 +87,24 @@ class TableShard:
 
         It gives only the rows that have changed, and their positions.
         """
-        wanted = _host(keys)
+        wanted = as_array(keys)
         changed = self.rows.changed(wanted, since)
         if tick is None:
-            return (
-                self.rows.peek(wanted[changed]).to(dtype=dtype),
-                torch.from_numpy(changed),
-            ), None
-        places = self.rows.use(wanted, tick, 1 if uses is None else _host(uses))
-        return (self.rows.get(places[changed]).to(dtype=dtype), torch.from_numpy(changed)), None
+            rows = self.rows.peek(wanted[changed])
+        else:
+            places = self.rows.use(wanted, tick, 1 if uses is None else as_array(uses))
+            rows = self.rows.values.get(places[changed])
+        return (as_dtype(rows, dtype), torch.from_numpy(changed)), None
 
     def size_with(self, keys: Tensor) -> Reply:
         index = self.rows.index
-        return (), index.size + int(np.count_nonzero(index.find(_host(keys)) < 0))
+        return (), index.size + int(np.count_nonzero(index.find(as_array(keys)) < 0))
 
     def upsert(self, keys: Tensor, rows: Tensor, *, tick: int) -> None:
-        self.rows.upsert(_host(keys), rows, tick)
+        self.rows.upsert(as_array(keys), rows, tick)
 
     def remove(self, keys: Tensor) -> None:
-        self.rows.remove(_host(keys))
+        self.rows.remove(as_array(keys))
 
     # Eviction
 
@@ -145,8 +145,8 @@ class TableShard:
         pushes = self._staged.setdefault(stream, {})
         for stale in [other for other in pushes if other[0] < oldest]:
             del pushes[stale]
-        values = upload(values, self.rows.device).to(self.rows.spec.dtype)
-        gradient = RowGradient(_host(keys), values, distinct)
+        values = as_dtype(upload(values, self.rows.device), self.rows.spec.dtype)
+        gradient = RowGradient(as_array(keys), values, distinct)
         pushes.setdefault(name, {})[source] = gradient
 
     def norm(self, *, stream: Stream, terms: Terms, order: float) -> Reply:
@@ -169,7 +169,7 @@ class TableShard:
 
     def update(self, keys: Tensor, values: Tensor, *, scale: float, rule: RowOptimizer) -> None:
         """Apply the gradient of distinct keys at once, as a local table does."""
-        self._update(RowGradient(_host(keys), values, True), scale, rule)
+        self._update(RowGradient(as_array(keys), values, True), scale, rule)
 
     def _update(self, gradient: RowGradient, scale: float, rule: RowOptimizer) -> None:
         self.rows.update(gradient.keys, gradient.values, scale, rule)
@@ -213,7 +213,3 @@ class TableShard:
 
     def discard(self, *, token: Hashable) -> None:
         self._incoming.pop(token, None)
-
-
-def _host(tensor: Tensor) -> np.ndarray:
-    return tensor.numpy(force=True)

@@ -3,16 +3,19 @@
 import mmap
 import sys
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional as F
+
+from nbdist.ps.pinned import upload
+from nbdist.ps.tables import kernels
+from nbdist.ps.tables.hashing import Ints
 
 _HUGE_PAGE = 2 << 20
-_FEW_ROWS = 1024
 
 
 def grown(array: NDArray[Any], length: int) -> NDArray[Any]:
@@ -30,7 +33,19 @@ def fits_kernels(tensor: Tensor) -> bool:
 
 def as_array(tensor: Tensor) -> NDArray[Any]:
     """A contiguous tensor's own memory, or a copy of another."""
-    return np.ascontiguousarray(tensor.numpy(force=True))
+    force = not tensor.is_cpu or tensor.requires_grad or tensor.is_neg()  # it triples the time
+    return np.ascontiguousarray(tensor.numpy(force=force))
+
+
+def as_dtype(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """``tensor.to(dtype=dtype)``, which takes microseconds even when it has nothing to do."""
+    return tensor if dtype is None or dtype is tensor.dtype else tensor.to(dtype)
+
+
+def take_rows(rows: Tensor, places: Ints) -> Tensor:
+    if fits_kernels(rows):
+        return torch.from_numpy(kernels.take(as_array(rows), places))
+    return rows.index_select(0, upload(torch.from_numpy(places), rows.device))
 
 
 class Matrix:
@@ -46,10 +61,16 @@ class Matrix:
             self.data = torch.empty(0, dim, dtype=dtype, device=device)
         self._mapping: mmap.mmap | None = None
 
+    @cached_property
+    def array(self) -> NDArray[Any] | None:
+        """The same memory, if the kernels can work on it."""
+        return self.data.numpy() if fits_kernels(self.data) else None
+
     def reserve(self, capacity: int) -> None:
         """Make room for ``capacity`` rows. The new ones hold anything."""
         if capacity <= len(self.data):
             return
+        vars(self).pop("array", None)
         size = capacity * self.data.shape[1] * self.data.itemsize
         with torch.inference_mode(False):
             if self.data.is_cpu and sys.platform == "linux" and size >= _HUGE_PAGE:
@@ -82,19 +103,18 @@ class Matrix:
         flat = torch.from_numpy(np.frombuffer(mapping, np.uint8)).view(self.data.dtype)
         return flat[: length * self.data.shape[1]].view(length, self.data.shape[1])
 
-    def get(self, places: Tensor) -> Tensor:
-        if self.data.is_cpu and self.data.dtype == torch.float32 and places.shape[0] > _FEW_ROWS:
-            # Bags of one: this kernel prefetches, which index_select does not.
-            return F.embedding_bag(places[:, None], self.data, mode="sum")
-        return self.data.index_select(0, places)
+    def get(self, places: Ints) -> Tensor:
+        if self.array is None:
+            return take_rows(self.data, places)
+        return torch.from_numpy(kernels.take(self.array, places))
 
-    def put(self, places: Tensor, values: Tensor) -> None:
+    def put(self, places: Ints, values: Tensor) -> None:
         """Overwrite distinct rows."""
         values = values.to(self.data)
         if not self.data.is_cpu:
-            self.data.index_copy_(0, places, values)
+            self.data.index_copy_(0, upload(torch.from_numpy(places), self.data.device), values)
         elif len(places):  # NumPy copies a row at a time, over twice as fast as index_copy_.
-            _records(self.data).put(places.numpy(), _records(values.contiguous()))
+            _records(self.data).put(places, _records(values.contiguous()))
 
 
 def _records(matrix: Tensor) -> NDArray[np.void]:

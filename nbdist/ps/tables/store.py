@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, cast
 
 import torch
@@ -49,10 +50,10 @@ class SharedBinding:
     def __post_init__(self) -> None:
         self.anchor = self.slot.param
 
-    @property
+    @cached_property
     def device(self) -> torch.device:
-        with autograd.unintercepted():
-            return self.anchor.device
+        """It is first read in a lookup, when the anchor has left ``meta``."""
+        return self.anchor.device
 
     @property
     def trained(self) -> bool:

@@ -123,6 +123,8 @@ class ShardedTable:
     def _cut(
         self, bounds: list[int], tensors: Sequence[Tensor], everywhere: bool = False
     ) -> list[tuple[ShardLink, Sequence[Tensor]]]:
+        if len(self.links) == 1:
+            return [(self.links[0], tensors)] if bounds[1] or everywhere else []
         return [
             (link, tensors if stop - start == bounds[-1] else [t[start:stop] for t in tensors])
             for link, (start, stop) in zip(self.links, pairwise(bounds), strict=True)

@@ -6,6 +6,7 @@ import numpy as np
 from numba import njit
 
 from nbdist.ps.tables.kernels import EMPTY, REMOVED
+from nbdist.ps.tables.kernels.prefetching import look_ahead
 
 Array = np.ndarray[Any, Any]
 _INTS, _BUCKETS = "int64[::1]", "int32[::1]"
@@ -82,13 +83,22 @@ def touch(last_used: Array, places: Array, time: int) -> None:
         last_used[place] = max(last_used[place], time)
 
 
+@_kernel(f"(T[:, ::1], {_INTS})")
+def take(rows: Array, places: Array) -> Array:
+    taken = np.empty((len(places), rows.shape[1]), rows.dtype)
+    for i, place in enumerate(places):
+        look_ahead(rows, places, i)
+        for j in range(rows.shape[1]):
+            taken[i, j] = rows[place, j]
+    return taken
+
+
 @_kernel(f"(T[:, ::1], {_INTS}, int64)")
 def sum_rows(values: Array, targets: Array, count: int) -> Array:
     sums = np.zeros((count, values.shape[1]), values.dtype)
-    for i in range(len(targets)):
-        total, row = sums[targets[i]], values[i]
-        for j in range(len(row)):
-            total[j] += row[j]
+    for i, target in enumerate(targets):
+        for j in range(values.shape[1]):
+            sums[target, j] += values[i, j]
     return sums
 
 
@@ -102,10 +112,10 @@ _UPDATE = f"T[:, ::1], {_INTS}, T[:, ::1], T, T, T, T"
 def sgd(
     rows: Array, places: Array, grad: Array, scale: float, decay: float, shrink: float, lr: float
 ) -> None:
-    for i in range(len(places)):
-        row, given = rows[places[i]], grad[i]
-        for j in range(len(row)):
-            row[j] = row[j] * shrink - lr * (given[j] * scale + decay * row[j])
+    for i, at in enumerate(places):
+        look_ahead(rows, places, i)
+        for j in range(rows.shape[1]):
+            rows[at, j] = rows[at, j] * shrink - lr * (grad[i, j] * scale + decay * rows[at, j])
 
 
 @_kernel(f"({_UPDATE}, T[:, ::1], T)")
@@ -120,12 +130,13 @@ def adagrad(
     sums: Array,
     eps: float,
 ) -> None:
-    for i in range(len(places)):
-        row, given, total = rows[places[i]], grad[i], sums[places[i]]
-        for j in range(len(row)):
-            g = given[j] * scale + decay * row[j]
-            total[j] += g * g
-            row[j] = row[j] * shrink - lr * g / (np.sqrt(total[j]) + eps)
+    for i, at in enumerate(places):
+        look_ahead(rows, places, i)
+        look_ahead(sums, places, i)
+        for j in range(rows.shape[1]):
+            g = grad[i, j] * scale + decay * rows[at, j]
+            sums[at, j] += g * g
+            rows[at, j] = rows[at, j] * shrink - lr * g / (np.sqrt(sums[at, j]) + eps)
 
 
 @_kernel(f"({_UPDATE}, T[:, ::1], T[:, ::1], T, T, T)")
@@ -143,11 +154,13 @@ def adam(
     weight1: float,
     weight2: float,
 ) -> None:
-    for i in range(len(places)):
-        row, given = rows[places[i]], grad[i]
-        mean, square = exp_avg[places[i]], exp_avg_sq[places[i]]
-        for j in range(len(row)):
-            g = given[j] * scale + decay * row[j]
-            mean[j] += weight1 * (g - mean[j])
-            square[j] += weight2 * (g * g - square[j])
-            row[j] = row[j] * shrink - lr * mean[j] / (np.sqrt(square[j]) + eps)
+    for i, at in enumerate(places):
+        look_ahead(rows, places, i)
+        look_ahead(exp_avg, places, i)
+        look_ahead(exp_avg_sq, places, i)
+        for j in range(rows.shape[1]):
+            g = grad[i, j] * scale + decay * rows[at, j]
+            mean = exp_avg[at, j] + weight1 * (g - exp_avg[at, j])
+            square = exp_avg_sq[at, j] + weight2 * (g * g - exp_avg_sq[at, j])
+            exp_avg[at, j], exp_avg_sq[at, j] = mean, square
+            rows[at, j] = rows[at, j] * shrink - lr * mean / (np.sqrt(square) + eps)
