@@ -6,7 +6,6 @@ import pytest
 
 import nbdist
 
-
 # Workers collect garbage after each failure and each replaced job. Most of that time goes to the
 # objects of large libraries, which never become garbage, so shared workers set those aside.
 FREEZE_IMPORTS = """

@@ -16,7 +16,7 @@ from nbdist.runtime import memory, state
 from nbdist.runtime.interrupts import shield
 from nbdist.runtime.membership import world
 from nbdist.runtime.memory import memory_source as memory_source
-from nbdist.traffic.links import KINDS, Label, Links, apportion, links
+from nbdist.traffic.links import Label, Links, apportion, links
 from nbdist.traffic.report import Mark, Report
 from nbdist.traffic.table import ROW, History, Table, Words, concatenate, link_rows
 
@@ -42,6 +42,19 @@ class Received(NamedTuple):
     label: Label
     sizes: tuple[tuple[int, int], ...]  # sender, bytes
     op: str = "send"
+
+
+class Way(NamedTuple):
+    """What a transfer outside a group carries, and between whom."""
+
+    phase: str
+    kind: str
+    tensor: str
+    op: str
+    src: str
+    dst: str
+    src_device: str = "cpu"
+    dst_device: str = "cpu"
 
 
 # What moved, the step, the time, the wait, and whether it has gone into the history.
@@ -73,26 +86,9 @@ jobs = state(_Meter).jobs
 """The open jobs. They number the steps, so `reset` doesn't."""
 
 
-def record(
-    *,
-    kind: str,
-    phase: str,
-    tensor: str,
-    op: str,
-    src: str,
-    dst: str,
-    src_device: str = "cpu",
-    dst_device: str = "cpu",
-    bytes: int,
-    payload: int | None = None,
-    wait: float = 0.0,
-) -> None:
+def record(way: Way, size: int, wait: float = 0.0, receives: bool = False) -> None:
     """Record one transfer made outside a group. Only one of its two ends may do so."""
-    if kind not in KINDS:
-        raise ValueError(f"kind is {kind!r}; it must be one of {', '.join(KINDS)}.")
-    route = (phase, kind, tensor, op, src, dst, src_device, dst_device)
-    transfer = route, bytes, bytes if payload is None else payload
-    add(entry(transfer, wait, receives=dst == world().name))
+    add(entry((way, size), wait, receives))
 
 
 def pause(paused: bool) -> None:
@@ -168,7 +164,7 @@ def entry(transfer: tuple[Any, ...], wait: float = 0.0, receives: bool = True) -
     """Stamp a transfer that is starting. It counts once it is passed to `add`."""
     own = state(_Meter)
     new: Entry = [transfer, own.step, time.time(), wait, False]
-    if isinstance(transfer, MeteredCollective) and transfer.op == "broadcast":
+    if type(transfer) is MeteredCollective and transfer.op == "broadcast":
         receives = transfer.root != transfer.me
     if receives and not own.paused:
         agreeing, own.agreeing, own.received = own.agreeing, 0.0, new
@@ -248,9 +244,9 @@ def _template(transfer: Any) -> bytes:
         rows = _group_rows(transfer)
         rows["wait"] = rows["bytes"] / max(rows["bytes"].sum(), 1)
     else:
-        route, moved, payload = transfer
-        codes = (own.words[str(word)] for word in route)
-        rows = np.array([(0, 0, *codes, moved, payload, 1.0, 0.0, False)], ROW)
+        way, size = transfer
+        codes = (own.words[str(word)] for word in way)
+        rows = np.array([(0, 0, *codes, size, size, 1.0, 0.0, False)], ROW)
     return own.templates.setdefault(transfer, rows.tobytes())
 
 

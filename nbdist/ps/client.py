@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from nbdist import comm, runtime
-from nbdist.comm import spans
+from nbdist.comm import meter, spans
 from nbdist.plan import Device
 from nbdist.ps import server, transports, wire
 from nbdist.ps.errors import RemoteError, ServerError
@@ -74,7 +74,8 @@ class Handle:
 
     def __init__(self, connection: "_Connection", device: Device, key: str, holds: str) -> None:
         self.device, self.key, self.holds = device, key, holds
-        self._connection = connection
+        self._connection, self._remote = connection, device.worker != connection.world.name
+        self._ways: dict[tuple[Tag, bool, str | None], meter.Way] = {}
         connection.handles.append(self)
 
     def call(
@@ -110,25 +111,20 @@ class Handle:
         self, tag: Tag, size: int, outgoing: bool, wait: float = 0.0, device: str | None = None
     ) -> None:
         """Meter ``size`` bytes sent to or received from the host, or from its ``device``."""
+        if size and self._remote:
+            key = tag, outgoing, device
+            way = self._ways.get(key) or self._ways.setdefault(key, self._way(*key))
+            meter.record(way, size, wait, receives=not outgoing)
+
+    def _way(self, tag: Tag, outgoing: bool, device: str | None) -> meter.Way:
         here = comm.world()
-        if size and here.name != self.device.worker:
-            ends = [
-                (here.name, here.devices[here.name]),
-                (self.device.worker, device or self.device.device),
-            ]
-            (src, src_device), (dst, dst_device) = ends if outgoing else ends[::-1]
-            comm.meter.record(
-                kind=tag.kind,
-                phase=tag.phase,
-                tensor=tag.tensor,
-                op="push" if outgoing else "pull",
-                src=src,
-                dst=dst,
-                src_device=src_device,
-                dst_device=dst_device,
-                bytes=size,
-                wait=wait,
-            )
+        ends = [
+            (here.name, here.devices[here.name]),
+            (self.device.worker, device or self.device.device),
+        ]
+        (src, src_device), (dst, dst_device) = ends if outgoing else ends[::-1]
+        op = "push" if outgoing else "pull"
+        return meter.Way(tag.phase, tag.kind, tag.tensor, op, src, dst, src_device, dst_device)
 
     def close(self) -> None:
         """Give the object up. It does not wait, and works if the host is dead."""

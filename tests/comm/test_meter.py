@@ -227,9 +227,8 @@ def test_a_feed_fetches_only_news_and_follows_a_reset(crew):
         meter.set_step(step)
         for _ in range(count):
             meter.record(
-                kind="gradient", phase="backward", tensor="w", op="push", bytes=10,
-                src=comm.world().name, dst="ps0",
-            )  # fmt: skip
+                meter.Way("backward", "gradient", "w", "push", comm.world().name, "ps0"), 10
+            )
 
     def fetch(cursors):
         fetched[:] = crew.ask(meter.report, cursors, on=EVERYONE)

@@ -6,7 +6,7 @@ width joined.
 
 import pickle
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import lru_cache
 from time import perf_counter
@@ -18,7 +18,7 @@ from torch import Tensor
 from nbdist import comm
 from nbdist.plan import Block, Device
 from nbdist.ps import client, server
-from nbdist.ps.errors import RemoteError
+from nbdist.ps.errors import RemoteError, ServerError
 from nbdist.ps.tables.shard import Reply, TableShard
 from nbdist.ps.tables.spec import Spec, TableFullError
 from nbdist.ps.wire import Method
@@ -125,8 +125,11 @@ _unsent: ContextVar[dict["TableHost", _Message] | None] = ContextVar("unsent", d
 
 
 @contextmanager
-def batched() -> Iterator[None]:
-    """Hold back the calls to shards until the end, or until a reply is waited for."""
+def batched(lazily: bool = False) -> Iterator[None]:
+    """Hold back the calls to shards until the end, or until a reply is waited for.
+
+    ``lazily``, a message that wants no reply waits for the next one to its worker.
+    """
     if _unsent.get() is not None:
         yield
         return
@@ -136,8 +139,11 @@ def batched() -> Iterator[None]:
         yield
     finally:
         _unsent.reset(token)
-        for message in messages.values():
-            message.send()
+        for host, message in messages.items():
+            if lazily and not (message.wanted or message.sent):
+                host.waiting = message
+            else:
+                message.send()
 
 
 class TableHost:
@@ -147,12 +153,13 @@ class TableHost:
         self.handle = client.host(Device(worker), f"{job_uid}/tables", ShardDispatcher)
         self.unanswered = False
         """Whether anything was posted since the last `sync`."""
+        self.waiting: _Message | None = None
 
     def submit(self, tensors: Sequence[Tensor], request: Any, wanted: bool) -> tuple[_Message, int]:
         unsent = _unsent.get()
         message = None if unsent is None else unsent.get(self)
         if message is None or message.sent:
-            message = _Message(self.handle)
+            message, self.waiting = self.waiting or _Message(self.handle), None
         position = len(message.requests)
         message.requests.append((tensors, request))
         message.wanted |= wanted
@@ -163,8 +170,14 @@ class TableHost:
             unsent[self] = message
         return message, position
 
+    def flush(self) -> None:
+        message, self.waiting = self.waiting, None
+        if message is not None:
+            message.send()
+
     def sync(self) -> Callable[[], None]:
         """A function that waits until what was posted has run."""
+        self.flush()
         reply = self.handle.sync()
 
         def wait() -> None:
@@ -206,6 +219,8 @@ class HostedLink:
     def close(self) -> None:
         if self._open:
             self._open = False
+            with suppress(ServerError):
+                self._host.flush()
             self._handle.close()
 
     def _submit(

@@ -262,7 +262,7 @@ class TableStore(Store):
         """The anchor's own gradient, as from a penalty on all parameters, is empty."""
 
     def flush_grads(self) -> None:
-        with batched():
+        with batched(lazily=True):
             waits = [wait for shared in self._held.values() for wait in shared.pending.flush()]
         for wait in waits:
             wait()
