@@ -46,7 +46,7 @@ def build(torch):
 
 def compile_command(torch):
     return [
-        "g++", "-std=c++20", "-shared", "-fPIC", "-fvisibility=hidden", "module.cpp",
+        "g++", "-std=c++20", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "module.cpp",
         "-DNDEBUG", "-DUSE_DISTRIBUTED", "-isystem", str(torch / "include"),
         "-isystem", sysconfig.get_path("include"), f"-L{torch / 'lib'}",
         f"-Wl,-rpath,{torch / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python",
