@@ -1,5 +1,6 @@
 """Hands each gradient to its store, and has the trainers finish a backward together."""
 
+import warnings
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
@@ -31,6 +32,9 @@ class Backward:
         self._awaited = False
         """Whether a forward has trained since the last backward, after which DDP syncs buffers."""
         self._sync_buffers = Service(state.uid, self._serve_buffers, Priority.RESULT)
+        self._sync_edits = Service(state.uid, self._serve_edits, Priority.VALUE)
+        self._edits_meet = True
+        """False once some trainers have set buffers without the rest, who were waited for."""
         self._reduce = Service(state.uid, self._serve, Priority.REDUCE)
 
     def install(self) -> None:
@@ -54,11 +58,16 @@ class Backward:
             self._begin()
         self._used |= 1 << slot.index
 
-    def add_joined(self, slot: Slot, grad: Tensor) -> None:
-        """Take the gradient of a tile from a partitioned program."""
+    def add_joined(self, slot: Slot, grad: Tensor | None) -> None:
+        """Take a tile's gradient from a partitioned program. None if the parameter will get it."""
         with self._lock:
+            if grad is None:
+                self.gradients.joined.indirect.add(slot)
+                return
             self.arrived(slot)
             self._mesh_store.add_joined(slot, grad, self._state.sync)
+            if not slot.intercepted:
+                self.gradients.joined.add_plain(slot)
 
     def before_forward(self) -> None:
         """DDP also copies trainer0's buffers between two forwards that share a backward."""
@@ -71,7 +80,15 @@ class Backward:
             else:
                 what = f"copying the buffers of job {state.name!r}"
                 self._sync_buffers.request(what=what, note=self._buffers.signature())
-        self._buffers.apply()
+        elif trains and self._edits_meet and state.join is None and self._buffers.were_set():
+            what = f"copying the buffers of job {state.name!r}, which were set"
+            self._sync_edits.request(what=what, note=self._buffers.signature())
+        self._buffers.apply(compare=trains)
+
+    def _serve_edits(self, request: Request) -> None:
+        """Before a reduction, which the trainers that have set none may be waiting in."""
+        self._edits_meet = request.notes is not None
+        self._serve_buffers(request)
 
     def _serve_buffers(self, request: Request) -> None:
         """A trainer that is alone keeps its own, as one that calls DDP's ``module`` does."""
@@ -97,6 +114,7 @@ class Backward:
         self._state.unsynced, self._awaited = 0, False
         self._drop_untaken()
         self.gradients.forget()
+        self._buffers.forget_edits()
 
     def _drop_untaken(self) -> None:
         """Backward may have stopped before a gradient's hook, where ``zero_grad`` can't see it."""
@@ -132,6 +150,8 @@ class Backward:
             if param.grad is not None:
                 self.arrived(slot)
                 self._mesh_store.add_grad(slot, None, self._state.sync)
+                if slot in self.gradients.joined.indirect:
+                    self.gradients.joined.add_plain(slot)
 
     def _end(self) -> None:
         self._running = self._awaited = False
@@ -149,6 +169,7 @@ class Backward:
             what = f"reducing the gradients of job {self._state.name!r}"
             self._reduce.request(what=what, note=self._report())
         else:
+            self.gradients.joined.clear()
             self._flush()
             self._deliver(self._used)
             self._refresh(slot.index for slot in self.gradients.kept())
@@ -157,9 +178,22 @@ class Backward:
         """Give the aliases that code keeps this trainer's own gradients, where it has those."""
         self.gradients.outdate()
         mesh = self._mesh_store.mesh
-        for slot in self.gradients.kept() if mesh.count(mesh.model) == 1 else ():
-            if getattr(slot.placement, "module", None) is None:
+        split, stale = mesh.count(mesh.model) > 1, []
+        for slot in self.gradients.kept():
+            if split or getattr(slot.placement, "module", None) is not None:
+                stale.append(slot)
+            else:
                 self.gradients.refresh(slot, slot.store.own_grad(slot))
+        if split and self._state.unsynced == 1:
+            shared = self._mesh_store.reducer.shared_grads
+            stale += self.gradients.joined.aliased(self._state.slots, shared)
+        if stale:
+            warnings.warn(
+                f"Your code keeps the .data or a view of {stale[0].name}.grad. Under no_sync() "
+                "that does not hold this trainer's own gradient, as it would under DDP. Read it "
+                "only after a backward() outside no_sync().",
+                stacklevel=1,
+            )
 
     def _refresh(self, kept: Iterable[int]) -> None:
         """*Together*, in lockstep. ``kept`` are the slots whose gradient any trainer keeps."""
@@ -180,16 +214,17 @@ class Backward:
 
     def _report(self) -> tuple[Any, ...]:
         self.gradients.settle()
+        self.gradients.joined.clear()
         self._flush()
         store, kept = self._mesh_store, [slot.index for slot in self.gradients.kept()]
-        signature = self._buffers.signature()
-        return self._used, signature, store.reducer.leftovers(), store.writes.report(), kept
+        buffers = self._buffers.signature(), self._buffers.report_edits()
+        return self._used, *buffers, store.reducer.leftovers(), store.writes.report(), kept
 
     @torch.no_grad()
     def _serve(self, request: Request) -> None:
         """A trainer that ran no backward takes part with no gradients."""
         reports = request.notes or coordinator.everyone().share_object(self._report(), "reducing")
-        masks, signatures, leftovers, writes, kept = zip(*reports, strict=True)
+        masks, signatures, edits, leftovers, writes, kept = zip(*reports, strict=True)
         used = 0
         for mask in masks:
             used |= mask
@@ -203,6 +238,7 @@ class Backward:
             self._buffers.broadcast("backward")
         if any(kept):
             self._refresh(index for own in kept for index in own)
+        self._buffers.check_edits(edits[0])
 
     def _deliver(self, used: int) -> None:
         self._used, self._deferred, self._state.unsynced = 0, False, 0

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from nbdist import comm
 from nbdist._torch import autograd, dynamo, tensors
+from nbdist.job.buffer_edits import BufferEdits, Edits, StartedBuffers
 from nbdist.traffic import Label
 
 
@@ -15,6 +16,7 @@ from nbdist.traffic import Label
 class _Received:
     """Buffers of one dtype, with this trainer's values and trainer0's in one flat tensor each."""
 
+    names: list[str]
     buffers: list[Tensor]
     versions: list[int]
     sizes: list[int]
@@ -31,6 +33,9 @@ class Buffers:
     def __init__(self, model: nn.Module) -> None:
         self._received: list[_Received] = []
         self._first: dict[str, Tensor] = {}
+        self._edits, self._backwards = BufferEdits(), 0
+        self._comparable = False
+        """Whether what has been received is from a backward, and has buffers that are read."""
         self.find(model)
 
     def find(self, model: nn.Module) -> None:
@@ -73,7 +78,7 @@ class Buffers:
         kinds: dict[tuple[torch.dtype, torch.device], dict[str, Tensor]] = {}
         for name, buffer in self.named().items() if group.size > 1 else ():
             kinds.setdefault((buffer.dtype, buffer.device), {})[name] = buffer
-        self._received, self._first = [], {}
+        self._received, self._first, self._comparable = [], {}, False
         for named in kinds.values():
             buffers = list(named.values())
             own = _flat(buffers)
@@ -83,19 +88,48 @@ class Buffers:
             if first.is_floating_point() and not self._stateful.isdisjoint(named):
                 parts = zip(named, first.split([b.numel() for b in buffers]), strict=True)
                 self._first |= {name: part for name, part in parts if name in self._stateful}
-            if group.rank != root:
+            comparable = phase == "backward" and not self._stateful.isdisjoint(named)
+            self._comparable |= comparable
+            if group.rank != root or comparable:
                 versions = list(map(autograd.version, buffers))
                 sizes = [buffer.numel() for buffer in buffers]
-                self._received.append(_Received(buffers, versions, sizes, own, first))
+                self._received.append(_Received(list(named), buffers, versions, sizes, own, first))
 
     def forget(self) -> None:
         """Drop what has been received, and not applied."""
         self._received = []
 
+    def were_set(self) -> bool:
+        """Whether code has visibly set a buffer that a forward may read, since the backward."""
+        now = self.named() if self._comparable and self._received else {}
+        return any(
+            now[name] is not buffer or autograd.version(buffer) != version
+            for got in (self._received if now else ())
+            for name, buffer, version in zip(got.names, got.buffers, got.versions, strict=True)
+            if name in self._stateful and name in now
+        )
+
+    def report_edits(self) -> tuple[int, Edits]:
+        return self._backwards + 1, {} if comm.world().rank else self._edits.report()
+
+    def check_edits(self, report: tuple[int, Edits]) -> None:
+        """Raise if a forward has started from other buffers than on trainer0, given its report."""
+        self._backwards, first = report
+        if comm.world().rank:
+            self._edits.check(first)
+
+    def forget_edits(self) -> None:
+        self._edits, self._comparable = BufferEdits(), False
+
     @torch.no_grad()
-    def apply(self) -> None:
-        """A buffer that the user has set since stays. Through ``.data``, only values show it."""
+    def apply(self, compare: bool = False) -> None:
+        """A buffer that the user has set since stays. Through ``.data``, only values show it.
+
+        With ``compare``, such buffers are compared with trainer0's when backward ends.
+        """
         received, self._received = self._received, []
+        current = self.named() if compare and self._comparable and received else {}
+        started = []
         for got in received:
             parts = zip(got.buffers, got.versions, got.own.split(got.sizes), strict=True)
             # A buffer that is visibly changed stands as its old value, and is left out below.
@@ -105,12 +139,37 @@ class Buffers:
             differ = now.view(torch.uint8) != got.own.view(torch.uint8)  # so NaN equals itself
             bytewise = differ.view(torch.uint8).split([size * now.itemsize for size in got.sizes])
             # The device decides, since reading these flags would make the host wait for it.
-            changed = torch.stack(autograd.foreach_max(bytewise)).bool().unbind()
-            rows = zip(intact, got.buffers, changed, got.first.split(got.sizes), strict=True)
+            changed = torch.stack(autograd.foreach_max(bytewise)).bool()
+            if current and not self._stateful.isdisjoint(got.names):
+                started.append(self._started(got, current, intact, now, changed))
+            if got.first is got.own:
+                continue
+            rows = zip(
+                intact, got.buffers, changed.unbind(), got.first.split(got.sizes), strict=True
+            )
             for same, buffer, keep, first in rows:
                 if same:
                     data = buffer.data
                     torch.where(keep, data, first.view(data.shape), out=data)
+        if started:
+            self._edits.add(self._backwards, started)
+
+    def _started(
+        self,
+        got: _Received,
+        current: dict[str, Tensor],
+        intact: list[bool],
+        now: Tensor,
+        changed: Tensor,
+    ) -> StartedBuffers:
+        rows = zip(got.names, got.buffers, intact, strict=True)
+        same = [alike and current.get(name) is buffer for name, buffer, alike in rows]
+        found = {
+            name: part if kept else current[name].reshape(-1).clone()
+            for name, part, kept in zip(got.names, now.split(got.sizes), same, strict=True)
+            if name in self._stateful and name in current
+        }
+        return StartedBuffers(got.names, found, got.first.split(got.sizes), same, changed)
 
 
 def _is_intact(buffer: Tensor, version: int, own: Tensor) -> bool:

@@ -1,7 +1,7 @@
 """Runs a job's forward split along its model axes, on the tiles that its stores hold."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nbdist import spmd
-from nbdist._torch import autograd, tensors
+from nbdist._torch import autograd, tensors, tracing
 from nbdist._torch.compiler import CompileScope
 from nbdist.job.survey import Target
 from nbdist.sharding import coordinator, parameter
@@ -32,7 +32,7 @@ class ModelAxes:
         mesh_store: MeshStore,
         unsharded: UnshardedCache,
         scope: CompileScope,
-        add_grad: Callable[[Slot, Tensor], None],
+        add_grad: Callable[[Slot, Tensor | None], None],
         complete: Callable[[], None],
     ) -> None:
         self._state, self._store, self._unsharded = state, mesh_store, unsharded
@@ -42,6 +42,8 @@ class ModelAxes:
         """Whether the model has changed in a way that the job has not yet taken in."""
         self._target: Target | None = None
         self._leaves: dict[Slot, Tensor] = {}
+        self._hooked: dict[Slot, bool] = {}
+        """Whether it had hooks in forward. Then only other trainers' ops on it were recorded."""
         self.executor: spmd.Executor | None = None
         self._start = Service(state.uid, self._serve_start, Priority.RESULT)
         self._restart = Service(state.uid, self._serve_restart, Priority.VALUE)
@@ -58,6 +60,7 @@ class ModelAxes:
 
     def stop(self) -> None:
         self._leaves.clear()
+        self._hooked.clear()
         executor, self.executor = self.executor, None
         if executor is not None:
             executor.close()
@@ -93,7 +96,7 @@ class ModelAxes:
             if self._target.completion is None:
                 self._complete()
                 return self.start_forward()
-            self._check_nodes()
+            _check_nodes(state.slots)
             self.executor = self._new_executor(self._target)
         return self.executor
 
@@ -110,16 +113,6 @@ class ModelAxes:
         buckets = self._store.buckets
         regathered = buckets.tiles if buckets.reshards_after_forward else None
         return spmd.Executor(*common, scope=self._scope, buckets=regathered)
-
-    def _check_nodes(self) -> None:
-        """A program's gradients go to leaves of its own."""
-        with autograd.unintercepted():
-            held = [s.name for s in self._state.slots if tensors.has_held_accumulator(s.param)]
-        if held:
-            raise RuntimeError(
-                f"Your code holds the AccumulateGrad node of {held[0]}, which a model axis passes "
-                "by. Use the parameter's register_hook() or register_post_accumulate_grad_hook()."
-            )
 
     def _serve_start(self, request: Request) -> list[Any] | None:
         return request.notes
@@ -144,12 +137,13 @@ class ModelAxes:
         """A parameter as a partitioned program uses it."""
         slot, store = self._slots[name], self._store
         served = slot.store is not store
+        self._hooked[slot] = tracing.has_gradient_hooks(slot.param)
         if served or (store.mesh.staged and not slot.layout.stages):
             # Each trainer that computes with it has the group's gradient, so each gives its share.
             whole = parameter.whole(slot.param) if served else slot.param[...]
             members = store.mesh.count(store.mesh.within_stage)
             if whole.requires_grad:
-                whole.register_hook(lambda grad: None if grad is None else grad / members)
+                whole.register_hook(partial(self._share_grad, slot, members))
             return whole
         self._unsharded.write_back(quick=True)  # the forward may have changed the parameter
         gathered = slot.name in store.buckets.tiles
@@ -177,4 +171,31 @@ class ModelAxes:
             )
         grad, leaf.grad = leaf.grad, None
         if grad is not None:
+            self._check_hooks(slot)
             self._add_grad(slot, grad)
+
+    def _share_grad(self, slot: Slot, members: int, grad: Tensor | None) -> Tensor | None:
+        if grad is None:
+            return None
+        self._check_hooks(slot)
+        self._add_grad(slot, None)
+        return grad / members
+
+    def _check_hooks(self, slot: Slot) -> None:
+        _check_nodes([slot])
+        if not self._hooked.get(slot, True) and tracing.has_gradient_hooks(slot.param):
+            raise RuntimeError(
+                f"{slot.name} was given a gradient hook between forward and backward. Under a "
+                "model axis it would not see this trainer's gradient. Add it before the forward."
+            )
+
+
+def _check_nodes(slots: Sequence[Slot]) -> None:
+    """A program's gradients go to leaves of its own."""
+    with autograd.unintercepted():
+        held = [slot.name for slot in slots if tensors.has_held_accumulator(slot.param)]
+    if held:
+        raise RuntimeError(
+            f"Your code holds the AccumulateGrad node of {held[0]}, which a model axis passes "
+            "by. Use the parameter's register_hook() or register_post_accumulate_grad_hook()."
+        )

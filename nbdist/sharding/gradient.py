@@ -18,6 +18,7 @@ from torch import Tensor
 
 from nbdist._torch import autograd, tensors
 from nbdist.sharding import parameter
+from nbdist.sharding.joined import JoinedGradients
 from nbdist.sharding.store import Slot, Store
 from nbdist.sharding.unsharded import UnshardedCache
 
@@ -113,6 +114,7 @@ class Gradients:
         self._norms: dict[tuple[Store, float], dict[Slot, Tensor]] = {}
         self._blanks: dict[Slot, Tensor] = {}
         self.hooked: dict[Slot, _Hooked] = {}
+        self.joined = JoinedGradients()
 
     def get(self, slot: Slot) -> Tensor | None:
         if self.hooked and slot in self.hooked:
@@ -190,6 +192,7 @@ class Gradients:
         self._copies.release(slot)
         self._copies.change(slot, Tensor.zero_)
         self._norms.clear()
+        self.joined.indirect.discard(slot)
         slot.store.zero_grad(slot)
 
     def settle(self) -> None:
@@ -203,6 +206,7 @@ class Gradients:
         self.proxies.clear()
         self._blanks.clear()
         self.hooked.clear()
+        self.joined.clear()
 
     # Backward
 
@@ -259,6 +263,7 @@ class Gradients:
         hooked = self.hooked[slot]
         if not hooked.shown and hooked.grad is not None and slot.store.has_grad(slot):
             self._copies.release(slot)
+            self.joined.check(slot)
             hooked.before = slot.store.own_grad(slot)
             hooked.grad = hooked.before + hooked.grad
         hooked.shown = True
@@ -272,12 +277,14 @@ class Gradients:
     def _read(self, slot: Slot) -> Tensor:
         self._copies.sweep_now_and_then()
         if self.is_own() and slot.info.kind != "table":
+            self.joined.check(slot)
             return slot.store.own_grad(slot)
         self._reduce_deferred()
         return slot.store.read_grad(slot)
 
     def _write(self, slot: Slot, grad: Tensor | None) -> None:
         self._norms.clear()
+        self.joined.indirect.discard(slot)
         slot.store.write_grad(slot, grad)
 
 

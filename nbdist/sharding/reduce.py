@@ -114,9 +114,10 @@ class Reducer:
             _accumulate(self.pending, slot, grad)
         else:
             old = slot.param.grad
-            slot.param.grad = (
-                grad if old is None else grad.add_(old) if old.is_sparse else old.add_(grad)
-            )
+            with autograd.unintercepted():  # it may be a `JoinedGradient`
+                slot.param.grad = (
+                    grad if old is None else grad.add_(old) if old.is_sparse else old.add_(grad)
+                )
         return self._arrive(slot, sync)
 
     def has_sent(self, slot: Slot) -> bool:
@@ -336,7 +337,8 @@ def _or_zeros(
 
 
 def _flatten(grads: Sequence[Tensor], dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
-    parts = [(g.to_dense() if g.is_sparse else g).reshape(-1) for g in grads]
+    with autograd.unintercepted():
+        parts = [(g.to_dense() if g.is_sparse else g).reshape(-1) for g in grads]
     if parts[0].dtype is dtype:
         return torch.cat(parts, out=out)
     counts = [len(part) for part in parts]

@@ -129,7 +129,7 @@ def unreadable_grad(slot: Slot) -> RuntimeError:
     return RuntimeError(
         f"{slot.name}.grad can't be read here: this trainer's part is already mixed with others', "
         "and the mean is not complete. Read it after a backward() outside no_sync(), or in a hook "
-        "from the parameter's register_post_accumulate_grad_hook()."
+        "from the parameter's register_post_accumulate_grad_hook(), added before the forward."
     )
 
 
