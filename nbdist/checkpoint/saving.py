@@ -119,12 +119,12 @@ def _serialized(name: str, extra: Any) -> bytes:
 def _write_mesh(job: JobState, outline: Outline, writer: Writer, alone: bool) -> None:
     store = cast(MeshStore, job.stores[0])
     for slot in store.slots:
-        shard = store.shard(slot)
+        shard = store.shards.of(slot)
         tile, key = shard.tiles[store.rank], outline.names[slot][0]
         replicas = [rank for rank, other in enumerate(shard.tiles) if other == tile]
         chosen = store.rank if alone else replicas[slot.index % len(replicas)]
         if 0 in slot.info.shape:
-            if store.rank == 0:
+            if store.rank == slot.layout.holders(store.mesh)[0]:
                 value = shard.value.new_empty(slot.info.shape)
                 everything = whole_tile(slot.info.shape)
                 _write_part(writer, slot.name, key, everything, value, shard.state)

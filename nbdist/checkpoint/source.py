@@ -56,7 +56,7 @@ class CheckpointSource(Source):
         param, store = slot.param, slot.store
         value = self._tile(self._key(slot), tile, param.dtype, param.device)
         if self._weights_only and isinstance(store, MeshStore):
-            return Content(value, None, store.shard(slot).state)
+            return Content(value, None, store.shards.of(slot).state)
         return Content(value, None, self._state(slot, tile, param.device))
 
     def saved_table(self, slot: Slot) -> SavedTable:

@@ -236,6 +236,15 @@ def _carried(
     for edge in old.resolved.activations:
         if split_edge(edge)[0] in found.modules:
             place[edge] = plan.place[keys[edge]]
+    if gone := [cut for cut in old.resolved.stages if cut not in found.modules]:
+        warnings.warn(
+            f"A stage began at {gone[0]}, which is no longer in the model, so the job has no "
+            "stages now. Cut it again with job.apply().",
+            stacklevel=1,
+        )
+    if plan.stages:
+        stages = () if gone else old.resolved.stages
+        plan = plan.replace(stages=stages, microbatches=None if gone else plan.microbatches)
     return plan.replace(
         place=place,
         run={key: where for key, where in plan.run.items() if matching(key, found.modules)},

@@ -26,7 +26,7 @@ def check_placements(found: Survey, new: Target) -> None:
     """The part of `check` that needs neither the model's code nor its optimizer."""
     for info in (info for info in found.infos if info.kind == "sparse"):
         placement = new.placements[info.name]
-        if isinstance(placement, Layout) and new.resolved.mesh.count(placement.axes) > 1:
+        if isinstance(placement, Layout) and not placement.is_replicated(new.resolved.mesh):
             raise PlanError(
                 f"{info.name} has sparse gradients, which shards can't take. Place it on a "
                 'server ("ps"), replicate it, or build the embedding with sparse=False.'

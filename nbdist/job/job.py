@@ -134,6 +134,12 @@ class Job:
         """Where each parameter is, pinned or inferred, in the form that a plan uses."""
         return {name: placement.spec for name, placement in self.mover.target.placements.items()}
 
+    @property
+    def stage_of(self) -> dict[str, tuple[int, ...]]:
+        """The stages that hold each parameter, for those that live on stages."""
+        placed = self.mover.target.placements.items()
+        return {name: one.stages for name, one in placed if isinstance(one, Layout) and one.stages}
+
     def apply(self, plan: Plan | None) -> None:
         """Move to ``plan``, with gradients and optimizer state. A refused plan changes nothing."""
         self.state.check_open()
@@ -427,6 +433,10 @@ def _summary(old: JobInfo, new: Target) -> str:
     plan = new.resolved.plan
     if (plan.mesh or None) != (old.plan.mesh or None):
         return "mesh " + " × ".join(f"{axis}={size}" for axis, size in new.resolved.mesh.axes)
+    if plan.stages != old.plan.stages:
+        return f"stages at {', '.join(plan.stages)[-22:]}" if plan.stages else "no stages"
+    if plan.microbatches != old.plan.microbatches:
+        return f"{new.resolved.microbatches} microbatches"
     if plan.ps_mode != old.plan.ps_mode:
         return f"{plan.ps_mode} mode"
     if plan.param_dtype != old.plan.param_dtype:

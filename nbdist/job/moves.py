@@ -118,4 +118,4 @@ class Mover:
 
 
 def _is_plain(placement: Placement, mesh: Mesh) -> bool:
-    return isinstance(placement, Layout) and mesh.count(placement.axes) == 1
+    return isinstance(placement, Layout) and placement.is_replicated(mesh)

@@ -134,6 +134,7 @@ def _recover_job(job: Job, replaced: frozenset[str]) -> None:
     job.mesh_store.agree_on_writes(strict=False)
     if torn or spoiled:
         job.mesh_store.copy_replicas(leader)
+        job.mesh_store.shards.copy_shards({*torn, *spoiled})
         job.state.set_step(coordinator.everyone().share_object(job.step, "recovering")[leader])
         if job.mesh_store.shards and job.mesh_store.rank in torn:
             warnings.warn(

@@ -188,8 +188,11 @@ class Stepper:
     def _gather_on_owners(
         self, optimizer: Optimizer, slots: list[Slot], what: str
     ) -> OwnedTensors | None:
-        shards, state = self._mesh_store.shards, self._state
-        if self._reaches[optimizer] == "element" or shards.keys().isdisjoint(slots):
+        if self._reaches[optimizer] == "element":
+            return None
+        mesh, state = self._mesh_store.mesh, self._state
+        shards = {slot for slot in self._mesh_store.shards if mesh.count(slot.layout.axes) > 1}
+        if shards.isdisjoint(slots):
             return None
         own = [slot.index for slot in slots if slot in shards and slot.store.has_grad(slot)]
         if any(theirs != own for theirs in coordinator.together(what, own)):
@@ -200,7 +203,8 @@ class Stepper:
         self._mesh_store.writes.agree()
         due = [state.slots[index] for index in own]
         others = [slot for slot in shards if slot.info.requires_grad and not slot.info.elementwise]
-        owner = owners({slot.info for slot in (*due, *others)}, movers().size)
+        holders = {slot.name: slot.layout.holders(mesh) for slot in shards}
+        owner = owners({slot.info for slot in (*due, *others)}, mesh.size, holders)
         return OwnedTensors(self._mesh_store, due, owner)
 
     def _unscale_for_fused(self, optimizer: Optimizer, slots: list[Slot]) -> bool:

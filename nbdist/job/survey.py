@@ -180,6 +180,17 @@ class Target:
     completion: Any = None
 
     def why(self, name: str) -> str:
+        placement = self.placements[name]
+        stages = placement.stages if isinstance(placement, Layout) else ()
+        if not stages:
+            return self._why_cut(name)
+        where = f"on stage{'s' * (len(stages) > 1)} {', '.join(map(str, stages))}"
+        if self.completion is None:
+            where += ", by the order of the modules"
+        split = name in self.resolved.keys or any(placement.spec)
+        return f"{where}; {self._why_cut(name)}" if split else where
+
+    def _why_cut(self, name: str) -> str:
         if name in self.resolved.keys:
             return f"pinned by {self.resolved.keys[name]!r}"
         if name in self.resolved.pins:
@@ -200,10 +211,7 @@ def target(
     infos = [replace(i, splittable=True) if i.name in found.unplaceable else i for i in found.infos]
     resolved = resolve(plan, infos, found.modules, workers)
     mesh = resolved.mesh
-    placements: dict[str, Placement] = {
-        info.name: resolved.pins.get(info.name) or Layout.replicated(len(info.shape))
-        for info in found.infos
-    }
+    placements = {info.name: resolved.placement(info) for info in found.infos}
     completion = None
     if example is not None and mesh.count(mesh.model) > 1:
         whole = [info.name for info in found.infos if not info.splittable or info.kind != "dense"]
@@ -212,6 +220,12 @@ def target(
     for name, reason in found.unplaceable.items():
         if not isinstance(where := placements[name], Layout) or mesh.count(where.axes) > 1:
             raise PlanError(reason)
+        if where.stages:
+            raise PlanError(
+                f"Stages keep {name} on some trainers only, but its optimizer may read any "
+                "parameter. Leave stages out, or use one that updates each tensor on its own.",
+                "stages",
+            )
     for name, reason in found.unservable.items():
         if isinstance(placements[name], Served):
             raise PlanError(reason)

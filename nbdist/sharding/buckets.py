@@ -24,8 +24,8 @@ def sharded_bucket(total: int) -> int:
 
 @lru_cache(maxsize=2048)
 def tile_elements(layout: Layout, shape: tuple[int, ...], mesh: Mesh) -> int:
-    """The size of what rank 0 computes with."""
-    return prod(layout.only(mesh.model).local_shape(shape, mesh, 0))
+    """The size of what its first holder computes with."""
+    return prod(layout.only(mesh.model).local_shape(shape, mesh, layout.holders(mesh)[0]))
 
 
 @lru_cache(maxsize=2048)
@@ -41,6 +41,7 @@ class Buckets:
 
     A parameter's *tile* is what a trainer computes with: gathered along the data axes, and still
     cut along the model axes. Buckets are filled by stored bytes, so precision doesn't move them.
+    A bucket's parameters are all on the same stages, and other trainers send nothing for it.
     """
 
     mesh: Mesh
@@ -68,7 +69,7 @@ class Buckets:
 
     @cached_property
     def nbytes(self) -> dict[str, int]:
-        """The size of each of rank 0's tiles."""
+        """The size of each parameter's tile, on its first holder."""
         return {
             name: tile_elements(layout, info.shape, self.mesh) * info.itemsize
             for name, (info, layout) in self.params.items()
@@ -80,8 +81,11 @@ class Buckets:
 
     @cached_property
     def holds_all_grads(self) -> bool:
-        """Whether whole gradients are so small that backward never waits for peers to free one."""
-        return self._sharded_bytes <= WINDOW * self.limit
+        """Whether whole gradients are so small that backward never waits for peers to free one.
+
+        A stage holds its own anyway, to sum them over the microbatches.
+        """
+        return self.mesh.staged or self._sharded_bytes <= WINDOW * self.limit
 
     @cached_property
     def gathers(self) -> list[tuple[str, ...]]:
@@ -93,7 +97,7 @@ class Buckets:
         return first * 2 if self.plan.param_dtype else first
 
     def is_whole(self, bucket: int) -> bool:
-        """Whether it puts a tensor that a model axis cuts together, for eager code."""
+        """Whether it is one of `wholes`."""
         return bucket % self._for_passes >= len(self._all_gathers)
 
     def is_cast(self, bucket: int) -> bool:
@@ -107,15 +111,23 @@ class Buckets:
 
     @cached_property
     def wholes(self) -> dict[str, int]:
-        """The bucket that gathers a parameter whole for eager code, if a model axis cuts it."""
-        mesh = self.mesh
-        cut = (n for n, (_, layout) in self.params.items() if cutting(layout, mesh, mesh.model))
+        """The bucket that gathers a parameter whole for eager code, if its tile is not that."""
+        mesh, layouts = self.mesh, ((name, layout) for name, (_, layout) in self.params.items())
+        cut = (n for n, layout in layouts if layout.stages or cutting(layout, mesh, mesh.model))
         return {name: index for index, name in enumerate(cut, len(self._all_gathers))}
+
+    @cached_property
+    def ties(self) -> frozenset[str]:
+        """The parameters that several stages hold. Those sum their gradients as backward ends."""
+        return frozenset(n for n, (_, layout) in self.params.items() if len(layout.stages) > 1)
 
     @property
     def reshards_after_forward(self) -> bool:
-        """Whether the tiles outgrow the window, so that backward gathers them again."""
-        return len(self._all_gathers) > WINDOW
+        """Whether the tiles outgrow the window, so that backward gathers them again.
+
+        A stage keeps its tiles, which serve all microbatches.
+        """
+        return not self.mesh.staged and len(self._all_gathers) > WINDOW
 
     def for_whole(self, name: str, cast: bool) -> int:
         """The bucket that eager code uses when it reads a parameter that is not replicated."""
@@ -168,7 +180,7 @@ class Buckets:
 
     def _kind(self, name: str) -> Hashable:
         dtypes = self.params[name][0].dtype, self.computed[name].dtype
-        return self.data_axes[name], dtypes, self.devices.get(name)
+        return self.data_axes[name], self.params[name][1].stages, dtypes, self.devices.get(name)
 
 
 def fill(

@@ -11,7 +11,7 @@ from nbdist._torch import autograd
 from nbdist.sharding.buckets import Buckets
 from nbdist.sharding.flat import FlatLayout
 from nbdist.sharding.precision import CastOf, FrozenCasts, overwritten
-from nbdist.sharding.reshard import LocalShard, Resharder, cut, own_copy
+from nbdist.sharding.reshard import LocalShard, Resharder, own_copy, part_of
 from nbdist.sharding.schedule import to_free
 from nbdist.sharding.store import Slot
 from nbdist.sharding.streams import CopyStreams
@@ -106,26 +106,28 @@ class Gatherer:
     def write_shard(self, slot: Slot, whole: Tensor) -> None:
         """Through ``.data``, since a program may have saved the shard after this same write."""
         self.streams.join(whole.device)  # a prefetch may be reading it
-        tile = slot.layout.ranges(whole.shape, self.buckets.mesh, self._rank)
+        part = part_of(whole, slot.layout, self.buckets.mesh, self._rank)
         value = self._shards[slot].value.data
-        value.copy_(overwritten(slot, value, cut(whole, tile)))
+        value.copy_(overwritten(slot, value, part))
         self.casts.forget(slot)
 
     def overlaid(self, bucket: int, slot: Slot, whole: Tensor) -> Tensor:
         """A copy of as much of ``whole`` as ``bucket``, which is in the window, gathers."""
         mesh = self.buckets.mesh
         axes = () if self.buckets.is_whole(bucket) else mesh.model
-        tile = slot.layout.only(axes).ranges(whole.shape, mesh, self._rank)
         with torch.inference_mode(False):
             old = self.window[bucket][slot]
-            return own_copy(overwritten(slot, old, cut(whole, tile))).to(old.dtype)
+            part = part_of(whole, slot.layout.only(axes), mesh, self._rank)
+            return own_copy(overwritten(slot, old, part)).to(old.dtype)
 
     def _all_gather(self, bucket: int, slots: list[Slot], phase: str) -> _AllGather:
-        if bucket not in self._layouts:
-            self._layouts[bucket] = FlatLayout(slots, self.buckets.mesh, self._rank, "gather")
-        layout = self._layouts[bucket]
         cast = slots[0].param_dtype if self.buckets.is_cast(bucket) else None
         dtype = cast or slots[0].dtype
+        if bucket not in self._layouts:
+            if not slots[0].layout.holds(self.buckets.mesh, self._rank):
+                return _AllGather({slot: self._shards[slot].value.to(dtype) for slot in slots})
+            self._layouts[bucket] = FlatLayout(slots, self.buckets.mesh, self._rank, "gather")
+        layout = self._layouts[bucket]
         if (bucket, phase) not in self._labels:
             self._labels[bucket, phase] = layout.label("parameter", phase, dtype)
         values = (self._source(slot) if cast else self._shards[slot].value for slot in slots)

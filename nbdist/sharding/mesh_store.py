@@ -1,8 +1,7 @@
-"""The store for parameters on the trainers' mesh: replicated, or in shards."""
+"""The store for parameters on the trainers' mesh: replicated, in shards, or on stages."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -16,25 +15,16 @@ from nbdist.sharding import coordinator, parameter
 from nbdist.sharding.buckets import Buckets
 from nbdist.sharding.coordinator import Priority, Request, Service
 from nbdist.sharding.gather import Gatherer
+from nbdist.sharding.local_shards import LocalShards
 from nbdist.sharding.norms import sharded_norms
 from nbdist.sharding.precision import overwritten
 from nbdist.sharding.reduce import Reducer
-from nbdist.sharding.reshard import (
-    LocalShard,
-    Resharder,
-    bare,
-    cut,
-    is_elementwise,
-    movers,
-    own_copy,
-    spec_of,
-    uncut,
-)
+from nbdist.sharding.reshard import LocalShard, Resharder
 from nbdist.sharding.schedule import Action
 from nbdist.sharding.scheduler import Collectives
 from nbdist.sharding.state import JobState
 from nbdist.sharding.store import Content, ContentSpec, Move, Slot, Store, unreadable_grad
-from nbdist.sharding.tiles import Tiles, tiles_of, whole_on
+from nbdist.sharding.tiles import tiles_of
 from nbdist.sharding.unsharded import UnshardedCache
 from nbdist.sharding.writes import Kind, PendingWrites
 
@@ -47,9 +37,8 @@ class MeshStore(Store):
     def __init__(self, state: JobState, unsharded: UnshardedCache) -> None:
         super().__init__()
         self._state, self._unsharded = state, unsharded
-        self.rank, self._trainers = movers().rank, movers().size
-        self.mesh = Mesh((("dp", self._trainers),), ("dp",))
-        self.shards: dict[Slot, LocalShard] = {}
+        self.shards = LocalShards(state)
+        self.rank = self.shards.rank
         self._staged: dict[Slot, tuple[LocalShard, bool]] = {}
         self._scheduler, self._lock = coordinator.scheduler(), coordinator.lock()
         self._unscheduled_bytes = self._cast_bytes = 0
@@ -64,6 +53,10 @@ class MeshStore(Store):
         self._rebuild()
 
     @property
+    def mesh(self) -> Mesh:
+        return self.shards.mesh
+
+    @property
     def lockstep(self) -> bool:
         return bool(self.shards) or any(slot.param.requires_grad for slot in self.slots)
 
@@ -71,65 +64,33 @@ class MeshStore(Store):
         return slot not in self.shards
 
     def local(self, slot: Slot) -> Tensor:
-        """What this trainer stores."""
-        if slot in self.shards:
-            return self.shards[slot].value
-        with autograd.unintercepted():
-            return slot.param.detach()
+        """What this trainer stores. Off the slot's stages it is empty."""
+        return self.shards.value(slot)
 
     def local_cast(self, slot: Slot) -> Tensor:
         """`local` in the slot's ``param_dtype``."""
         stored = self.shards[slot].value if slot in self.shards else slot.param
         return self.gatherer.casts.cast(slot, stored)
 
-    def shard(self, slot: Slot) -> LocalShard:
-        """The slot's shard; for a plain slot, a view of the parameter as one."""
-        if slot in self.shards:
-            return self.shards[slot]
-        tiles = self._whole_on([0] if slot.placement is None else range(self._trainers), slot)
-        optimizer = self._state.optimizer_of(slot)
-        state = optimizer.state.get(slot.param, {}) if optimizer else {}
-        return LocalShard(tiles, self.local(slot), slot.param.grad, state)
-
     # Moves
 
     def keeps(self, slot: Slot, resolved: Resolved) -> bool:
         if resolved.mesh == self.mesh:
             return True
-        return self.shard(slot).tiles == tiles_of(slot.layout, slot.info.shape, resolved.mesh)
+        return self.shards.of(slot).tiles == tiles_of(slot.layout, slot.info.shape, resolved.mesh)
 
-    def specs(self, slots: Sequence[Slot], source: int = 0) -> list[ContentSpec]:
-        """Rank ``source``'s copy is used for optimizer state that is not sharded."""
-        shards = map(self.shard, slots if self.rank == source else ())
-        own = [spec_of(shard.value, shard.grad, shard.state) for shard in shards]
-        return coordinator.everyone().share_object(own, "describing what moves")[source]
+    def specs(self, slots: Sequence[Slot]) -> list[ContentSpec]:
+        return self.shards.specs(slots)
 
     def export(self, slot: Slot, spec: ContentSpec) -> Content | None:
-        shard = self.shard(slot)
-        whole = Resharder(slot.name, shard.tiles, self._whole_on([0], slot)).shard(shard, spec)
+        whole = self.shards.to_one(slot, 0).shard(self.shards.of(slot), spec)
         return Content(whole.value, whole.grad, whole.state) if self.rank == 0 else None
 
     def stage(self, moves: Sequence[Move], resolved: Resolved) -> None:
         for move in moves:
             assert isinstance(move.placement, Layout)
-            tiles = tiles_of(move.placement, move.slot.info.shape, resolved.mesh)
-            plain = resolved.mesh.count(move.placement.axes) == 1
-            self._staged[move.slot] = self._moved(move, tiles), plain
-
-    def _moved(self, move: Move, tiles: Tiles) -> LocalShard:
-        slot, tile = move.slot, tiles[self.rank]
-        assert tile is not None
-        if (part := move.source.read_shard(slot, tile)) is not None:
-            return LocalShard(tiles, part.value, part.grad, part.state)
-        if move.source is self:
-            old = self.shard(slot)
-        else:
-            content = move.content() or Content(torch.empty(0, dtype=slot.param.dtype))
-            value = content.value.to(slot.param.device)
-            grad = None if content.grad is None else content.grad.to(value.device)
-            old = LocalShard(self._whole_on([0], slot), value, grad, _beside(content.state, value))
-        new = Resharder(slot.name, old.tiles, tiles).shard(old, move.spec)
-        return replace(new, value=new.value.contiguous())
+            shard = self.shards.moved(move, resolved.mesh, from_here=move.source is self)
+            self._staged[move.slot] = shard, move.placement.is_replicated(resolved.mesh)
 
     def abandon(self) -> None:
         self._staged.clear()
@@ -159,7 +120,7 @@ class MeshStore(Store):
             self.writes.agree(strict)
 
     def arrange(self, resolved: Resolved) -> None:
-        self.mesh = resolved.mesh
+        self.shards.mesh = resolved.mesh
         self._rebuild()
 
     # Values
@@ -217,13 +178,7 @@ class MeshStore(Store):
         return self._gather_state.request(slot.index, what=f"gathering {slot.name}'s state")
 
     def write_state(self, slot: Slot, state: dict[str, Any]) -> None:
-        shard = self.shards[slot]
-        shard.state = {
-            key: own_copy(self._mine(slot, entry))
-            if is_elementwise(entry, slot.param)
-            else uncut(entry, shard.value.shape)
-            for key, entry in state.items()
-        }
+        self.shards.set_state(slot, state)
 
     # Gradients
 
@@ -233,7 +188,10 @@ class MeshStore(Store):
             self._on_ready(slot)
 
     def add_joined(self, slot: Slot, grad: Tensor, sync: bool) -> None:
-        """Take the gradient of a tile, which a partitioned program has summed over its group."""
+        """Take the gradient of a tile, which a partitioned program has summed over its group.
+
+        Each stage of a tied parameter gives its own part. Off the slot's stages it is empty.
+        """
         if self.reducer.add_joined(slot, grad, sync):
             self._on_ready(slot)
 
@@ -309,34 +267,11 @@ class MeshStore(Store):
 
     @contextmanager
     def exposed(self, optimizer: Optimizer, wholes: Mapping[Slot, LocalShard]) -> Iterator[None]:
-        """Inside, ``optimizer`` sees this trainer's shards of its parameters, or ``wholes``."""
-        state, optimizer_of = optimizer.state, self._state.optimizer_of
-        shards = {s: shard for s, shard in self.shards.items() if optimizer_of(s) is optimizer}
-        shards.update(wholes)
+        """See `LocalShards.exposed`."""
         self.writes.flush()
         self.gatherer.free_all()
-        outside = {}
-        try:
-            for slot, shard in shards.items():
-                param = slot.param
-                outside[slot] = param.data, state.pop(param, None)
-                param.data = shard.value
-                param.grad = shard.grad
-                if shard.grad is not None:
-                    self.forget_cast(slot)
-                if shard.state:
-                    state[param] = shard.state
+        with self.shards.exposed(optimizer, wholes):
             yield
-        finally:
-            for slot, (placeholder, stand_in) in outside.items():
-                param, shard = slot.param, shards[slot]
-                if param.data_ptr() != shard.value.data_ptr():  # the optimizer assigned to .data
-                    shard.value = param.data
-                shard.grad, shard.state = param.grad, state.pop(param, {})
-                param.grad = None
-                param.data = placeholder
-                if stand_in is not None:
-                    state[param] = stand_in
 
     def recover(self, replaced: frozenset[str]) -> None:
         self._join_streams()
@@ -352,25 +287,10 @@ class MeshStore(Store):
         """*Together.* Make the replicated parameters and their state equal those of ``source``."""
         plain = filter(self.is_plain, self.slots)
         slots = [slot for slot in plain if frozen_too or slot.param.requires_grad]
-        for slot, spec in zip(slots, self.specs(slots, source), strict=True):
-            shard = self.shard(slot)
-            resharder = Resharder(slot.name, self._whole_on([source], slot), shard.tiles)
-            shard.value.copy_(resharder.tensor(shard.value, "parameter"))
-            if (spec.state or shard.state) and (optimizer := self._state.optimizer_of(slot)):
-                optimizer.state[slot.param] = resharder.state(shard, spec)
+        self.shards.copy_replicas(slots, source)
 
     def memory(self) -> dict[tuple[Any, str], int]:
-        held: dict[tuple[Any, str], int] = {}
-        for slot in list(self.slots):
-            shard = self.shard(slot)
-            tensors = [("parameter", shard.value), ("gradient", shard.grad)]
-            tensors += [("optimizer", bare(entry)) for entry in list(shard.state.values())]
-            for kind, tensor in tensors:
-                if isinstance(tensor, Tensor):
-                    key = tensor.device, kind
-                    size = (tensor.coalesce().values() if tensor.is_sparse else tensor).nbytes
-                    held[key] = held.get(key, 0) + size
-        return held
+        return self.shards.memory(list(self.slots))
 
     def close(self) -> None:
         self.slots = []
@@ -392,12 +312,6 @@ class MeshStore(Store):
         self._scheduler.attach(
             self._state.uid, Collectives(self.gatherer, self.reducer, self.writes)
         )
-
-    def _whole_on(self, ranks: Sequence[int], slot: Slot) -> Tiles:
-        return whole_on(ranks, slot.info.shape, self._trainers)
-
-    def _mine(self, slot: Slot, whole: Tensor) -> Tensor:
-        return cut(whole.to_dense(), slot.layout.ranges(slot.info.shape, self.mesh, self.rank))
 
     def _use(self, bucket: int) -> Action:
         return _event("use", self._state.uid, bucket, self._state.phase or "other")
@@ -430,7 +344,7 @@ class MeshStore(Store):
         if kind == "parameter":
             self.gatherer.write(slot, whole)
         else:
-            self.shards[slot].grad = own_copy(self._mine(slot, whole))
+            self.shards[slot].grad = self.shards.copy_part(slot, whole)
 
     def _on_ready(self, slot: Slot) -> None:
         """With no schedule to free whole gradients, ask to reduce them once they fill a bucket."""
@@ -460,9 +374,7 @@ class MeshStore(Store):
     @torch.no_grad()
     def _serve_value(self, request: Request) -> Tensor:
         slot, reader = self._state.slots[request.args[0]], request.args[1]
-        shard = self.shard(slot)
-        to_reader = Resharder(slot.name, shard.tiles, self._whole_on([reader], slot), "other")
-        return to_reader.copy(shard.value, "parameter")
+        return self.shards.to_one(slot, reader, "other").copy(self.local(slot), "parameter")
 
     @torch.no_grad()
     def _serve_state(self, request: Request) -> dict[str, Any]:
@@ -482,7 +394,3 @@ class MeshStore(Store):
     def _serve_norms(self, request: Request) -> dict[Slot, Tensor]:
         grads = {slot: self.shards[slot].grad for slot in self.slots if slot in self.shards}
         return sharded_norms(grads, self.mesh, *request.args)
-
-
-def _beside(state: dict[str, Any], value: Tensor) -> dict[str, Any]:
-    return {k: v.to(value.device) if is_elementwise(v, value) else v for k, v in state.items()}

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Mapping
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 
 from nbdist import comm
 from nbdist._torch import autograd
-from nbdist.plan import Mesh
+from nbdist.plan import Layout, Mesh
 from nbdist.sharding.reshard import movers
 from nbdist.sharding.store import Slot
 
@@ -17,12 +18,10 @@ def sharded_norms(
     grads: Mapping[Slot, Tensor | None], mesh: Mesh, order: float
 ) -> dict[Slot, Tensor]:
     """*Together.* The norm of each whole gradient in float64, from this trainer's shards."""
-    device = comm.world().device
+    device, rank = comm.world().device, movers().rank
     batches: dict[tuple[torch.dtype, torch.device], dict[Slot, Tensor]] = {}
     for slot, grad in grads.items():
-        # Of the trainers that hold the same shard, only the first counts it.
-        replicas = [axis for axis in mesh.sizes if axis not in slot.layout.axes]
-        if grad is not None and grad.numel() and not mesh.index(movers().rank, replicas):
+        if grad is not None and grad.numel() and _counts(slot.layout, mesh, rank):
             batches.setdefault((grad.dtype, grad.device), {})[slot] = grad
     own: dict[Slot, Tensor] = {}
     for (dtype, _), batch in batches.items():
@@ -38,3 +37,10 @@ def sharded_norms(
         movers().all_reduce(norms.pow_(order), None).wait()
         norms.pow_(1 / order)
     return dict(zip(grads, norms.unbind(), strict=True))
+
+
+@lru_cache(maxsize=1024)
+def _counts(layout: Layout, mesh: Mesh, rank: int) -> bool:
+    """Of the trainers that hold the same shard, only the first counts it."""
+    replicas = [axis for axis in mesh.sizes if axis not in layout.axes]
+    return mesh.index(rank, replicas) == mesh.index(layout.holders(mesh)[0], replicas)

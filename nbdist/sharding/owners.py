@@ -1,11 +1,12 @@
 """Updates of sharded tensors by optimizers that look at a whole tensor, such as Muon.
 
 Each such tensor has an *owner*: one trainer, which gathers it with its gradient and state, runs the
-optimizer on it, and scatters the result. Between steps everything is in shards, as usual.
+optimizer on it, and scatters the result. Between steps everything is in shards, as usual. A
+tensor that is whole on its stage needs no owner.
 """
 
 import heapq
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -23,12 +24,18 @@ EXCHANGES = 3
 """How many a step makes for these tensors, besides its vote."""
 
 
-def owners(params: Iterable[ParamInfo], trainers: int) -> dict[str, int]:
-    """The largest tensor first, each to the trainer that has least so far."""
-    loads, chosen = [(0, rank) for rank in range(trainers)], {}
+def owners(
+    params: Iterable[ParamInfo], trainers: int, holders: Mapping[str, Sequence[int]] | None = None
+) -> dict[str, int]:
+    """The largest tensor first, each to that of its ``holders`` which has least so far."""
+    heaps: dict[Sequence[int], list[tuple[int, int]]] = {}
+    chosen = {}
     for info in sorted(params, key=lambda info: (-info.numel, info.name)):
-        load, chosen[info.name] = loads[0]
-        heapq.heapreplace(loads, (load + info.numel, chosen[info.name]))
+        ranks = range(trainers) if holders is None else holders[info.name]
+        if ranks not in heaps:
+            heaps[ranks] = [(0, rank) for rank in ranks]
+        load, chosen[info.name] = heaps[ranks][0]
+        heapq.heapreplace(heaps[ranks], (load + info.numel, chosen[info.name]))
     return chosen
 
 

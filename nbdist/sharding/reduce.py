@@ -3,6 +3,10 @@
 A gradient comes in one of two ways. Eager code gives a whole one for this trainer's *own* rows. A
 partitioned program gives a tile that is *joined*: summed over the model group already. Own
 gradients are averaged over the model axes; then all are averaged over the data axes.
+
+Each stage that holds a tied parameter has only its *part* of the joined gradient, until backward
+ends and they add those up. Trainers off a parameter's stages go through the same steps with an
+empty gradient, and send nothing.
 """
 
 import weakref
@@ -17,9 +21,10 @@ from torch import Tensor
 
 from nbdist import comm
 from nbdist._torch import autograd, tensors
+from nbdist.plan import PP
 from nbdist.sharding.buckets import Buckets
 from nbdist.sharding.flat import FlatLayout, tile_shape
-from nbdist.sharding.reshard import LocalShard, cut, own_copy
+from nbdist.sharding.reshard import LocalShard, own_copy, part_of
 from nbdist.sharding.sparse import average_sparse
 from nbdist.sharding.store import Slot
 from nbdist.sharding.streams import CopyStreams
@@ -34,8 +39,9 @@ class _Bucket:
     def __init__(self, slots: Sequence[Slot], buckets: Buckets, rank: int) -> None:
         mesh, sharded = buckets.mesh, buckets.data_axes[slots[0].name]
         self.slots, self.names = slots, frozenset(slot.name for slot in slots)
-        self.layout = FlatLayout(slots, mesh, rank, "gradient") if sharded else None
-        rest = [axis for axis in mesh.data if axis not in sharded]
+        held = slots[0].layout.holds(mesh, rank)
+        self.layout = FlatLayout(slots, mesh, rank, "gradient") if held and sharded else None
+        rest = [axis for axis in mesh.data if held and axis not in sharded]
         self.replicas = comm.group(mesh.peers(rank, rest), "gradient")
         self.shapes = [tile_shape(slot, mesh, rank) for slot in slots]
         self.dtype = slots[0].reduce_dtype
@@ -67,6 +73,8 @@ class Leftovers(NamedTuple):
     """Gradients that are still to be averaged over the model axes."""
     discarded: int
     """The reductions below this number belong to a backward that raised."""
+    parts: list[str]
+    """Gradients that are still to be summed over the stages that share their parameter."""
 
 
 class Reducer:
@@ -92,6 +100,7 @@ class Reducer:
         """The gradients that it has produced since they were last sent, in order."""
         self._unsent: dict[str, None] = {}
         self._own: set[str] = set()
+        self._parts: set[str] = set()
         self._built: dict[tuple[str, ...], _Bucket] = {}
         self._reductions: list[_Reduction] = []
         self._scattering: list[tuple[_Reduction, list[Tensor]]] = []
@@ -112,6 +121,9 @@ class Reducer:
         grad = grad.mul_(self._share)
         if slot in self._shards:
             _accumulate(self.pending, slot, grad)
+            if slot.name in self._buckets.ties:
+                self._parts.add(slot.name)
+                return False
         else:
             old = slot.param.grad
             with autograd.unintercepted():  # it may be a `JoinedGradient`
@@ -165,7 +177,8 @@ class Reducer:
     def leftovers(self) -> Leftovers:
         """This trainer's gradients are final, so every later launch takes all that it has."""
         self.in_backward = True
-        return Leftovers(self._launched, list(self._unsent), sorted(self._own), self._discarded)
+        own, parts = sorted(self._own), sorted(self._parts)
+        return Leftovers(self._launched, list(self._unsent), own, self._discarded, parts)
 
     @torch.no_grad()
     def finish(self, used: int, reports: Sequence[Leftovers]) -> None:
@@ -174,12 +187,15 @@ class Reducer:
         own = {name for report in reports for name in report.own}
         slots = [slot for slot in self._slots.values() if used >> slot.index & 1]
         averaged = [slot for slot in slots if slot.name in own and slot.info.kind != "sparse"]
+        parts = {name for report in reports for name in report.parts}
+        summed = [slot for slot in slots if slot.name in parts] if parts else []
+        self._sum_parts(summed)
         self._average_own(averaged)
         latest = {name: one.number for one in self._reductions for name in one.bucket.names}
         unsent = dict.fromkeys(
             name for one in reports for name in one.unsent if latest.get(name, -1) < one.launched
         )
-        unsent.update(dict.fromkeys(slot.name for slot in averaged))
+        unsent.update(dict.fromkeys(slot.name for slot in (*summed, *averaged)))
         due = (name for name in unsent if used >> self._slots[name].index & 1)
         for names in self._buckets.reductions(due):
             self.launch(names)
@@ -193,12 +209,17 @@ class Reducer:
         while self._reductions:
             self._hand_over(self._reductions.pop(0), used)
         if self._replicas == 1:
+            mesh = self._buckets.mesh
+            for slot in slots if mesh.staged else ():
+                if slot not in self.pending and not slot.layout.holds(mesh, self._rank):
+                    self.pending[slot] = self._shards[slot].value.new_empty(0)
             self._add_to_shards(self.pending)
             self.pending.clear()
         for slot in slots:
             if slot.info.kind == "sparse":
                 average_sparse(slot)
         self.in_backward, self.ready, self._unsent, self._own = False, {}, {}, set()
+        self._parts = set()
 
     def discard(self) -> None:
         """Forget the reductions so far: their backward raised, or never came."""
@@ -305,6 +326,21 @@ class Reducer:
         if sums:
             autograd.foreach_add_(sums, terms)
 
+    def _sum_parts(self, slots: Sequence[Slot]) -> None:
+        mesh, rank, sums = self._buckets.mesh, self._rank, []
+        for slot in slots:
+            own = self.pending.get(slot)
+            (part,) = _or_zeros([own], [slot], [tile_shape(slot, mesh, rank)])
+            self.pending[slot] = part
+            if slot.layout.holds(mesh, rank):
+                line = mesh.peers(rank, (PP,))
+                group = comm.group([line[stage] for stage in slot.layout.stages], "gradient")
+                part = part.to(slot.reduce_dtype)
+                sums.append((slot, part, group.all_reduce(part, _label([slot], [part.numel()]))))
+        for slot, part, work in sums:
+            work.wait()
+            self.pending[slot] = part.to(slot.dtype)
+
     def _average_own(self, slots: Sequence[Slot]) -> None:
         mesh = self._buckets.mesh
         for names in self._buckets.averages(slot.name for slot in slots):
@@ -319,8 +355,8 @@ class Reducer:
             for slot, part in zip(run, flat.to(run[0].dtype).split(counts), strict=True):
                 whole = part.view(slot.info.shape)
                 if slot in self._shards:
-                    tile = slot.layout.only(mesh.model).ranges(whole.shape, mesh, self._rank)
-                    _accumulate(self.pending, slot, own_copy(cut(whole, tile)))
+                    tile = part_of(whole, slot.layout.only(mesh.model), mesh, self._rank)
+                    _accumulate(self.pending, slot, own_copy(tile))
                 else:
                     _set_grads({slot: whole})
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from nbdist import comm
+from nbdist.plan import Layout, Mesh
 from nbdist.sharding.store import ContentSpec, Slot
 from nbdist.sharding.tiles import SliceTransfer, Tile, Tiles, shape_of, transfers, whole_on
 from nbdist.traffic import Label
@@ -22,6 +23,13 @@ def cut(tensor: Tensor, tile: Tile) -> Tensor:
         parts = [tensor.narrow(dim, start, stop - start) for start, stop in ranges or [(0, 0)]]
         tensor = parts[0] if len(parts) == 1 else torch.cat(parts, dim)
     return tensor
+
+
+def part_of(whole: Tensor, layout: Layout, mesh: Mesh, rank: int) -> Tensor:
+    """`cut` to what ``rank`` holds under ``layout``."""
+    if not layout.holds(mesh, rank):
+        return whole.new_empty(0)
+    return cut(whole, layout.ranges(whole.shape, mesh, rank))
 
 
 def own_copy(tensor: Tensor) -> Tensor:
@@ -104,7 +112,8 @@ class Resharder:
         kept = tile is not None and tile == self.old[group.rank]
         result = local if kept else local.new_empty((0,) if tile is None else shape_of(tile))
         holders = [rank for rank, held in enumerate(self.old) if held is not None]
-        if len(holders) == 1 and all(wanted == self.old[holders[0]] for wanted in self.new):
+        alone = len(holders) == 1 and self.phase == "move"  # the planner predicts a step's as sends
+        if alone and all(wanted == self.old[holders[0]] for wanted in self.new):
             label = Label(kind, self.phase, ((self.name, result.nbytes),))
             if result.numel():
                 group.broadcast(result, holders[0], label).wait()
@@ -124,10 +133,10 @@ class Resharder:
         for key, entry in spec.state.items():
             if isinstance(entry, _Elementwise):
                 moved[key] = self._beside(like, shard.state.get(key), entry, "optimizer")
-            else:
+            elif tile is not None:
                 entry = _map_leaves(entry, lambda leaf: _arrived(leaf, like.device))
-                moved[key] = entry if tile is None else uncut(entry, shape_of(tile))
-        return moved
+                moved[key] = uncut(entry, shape_of(tile))
+        return {} if tile is None else moved
 
     def shard(self, shard: LocalShard, spec: ContentSpec) -> LocalShard:
         value, grad = self.tensor(shard.value, "parameter"), None

@@ -92,7 +92,7 @@ class Source(ABC):
         """*Together*, with no exchange. The whole parameter on trainer0, and None on the others."""
 
     def read_shard(self, slot: Slot, tile: Tile) -> Content | None:
-        """Part of the parameter, if each trainer can read its own."""
+        """Part of the parameter, if each trainer can read its own. ``tile`` may be empty."""
         return None
 
     def block_reader(self, slot: Slot, tile: Tile) -> Callable[[torch.device], Tensor] | None:

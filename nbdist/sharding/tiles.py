@@ -13,7 +13,8 @@ Tiles = Sequence[Tile | None]
 
 
 def tiles_of(layout: Layout, shape: Sequence[int], mesh: Mesh) -> Tiles:
-    return [layout.ranges(shape, mesh, rank) for rank in range(mesh.size)]
+    ranks = range(mesh.size)
+    return [layout.ranges(shape, mesh, r) if layout.holds(mesh, r) else None for r in ranks]
 
 
 def whole_tile(shape: Sequence[int]) -> Tile:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from nbdist.checkpoint.pretrained.files import StoredTensor
 from nbdist.sharding.reshard import cut
-from nbdist.sharding.tiles import Tile
+from nbdist.sharding.tiles import Tile, shape_of
 
 _PEFT_WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
 
@@ -51,6 +51,8 @@ class ConvertedTensor:
         return self.conversion.run(StoredTensor.whole)[self.key]
 
     def read(self, tile: Tile, dtype: torch.dtype, device: torch.device | str) -> Tensor:
+        if not all(tile):
+            return torch.empty(shape_of(tile), dtype=dtype, device=device)
         part = cut(self.whole(), tile)
         return part.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
 
