@@ -10,6 +10,9 @@ from nbdist.plan.mesh import Mesh
 from nbdist.plan.plan import Plan
 from nbdist.plan.syntax import DTYPES
 
+_MICROBATCHES_PER_STAGE = 4
+"""Equal stages then idle for under a fifth of a step."""
+
 
 @dataclass(frozen=True)
 class Block:
@@ -138,7 +141,8 @@ class Resolved:
     @property
     def microbatches(self) -> int:
         """How many one pipeline's step is to have: at least one for each trainer's batch."""
-        return max(self.plan.microbatches or 0, self.mesh.count(self.mesh.model))
+        default = _MICROBATCHES_PER_STAGE * self.mesh.stages if self.mesh.staged else 1
+        return max(self.plan.microbatches or default, self.mesh.count(self.mesh.model))
 
     @property
     def policy(self) -> ForwardPolicy:

@@ -87,8 +87,8 @@ def test_until_a_trace_the_order_of_modules_gives_the_stages():
 
 
 def test_each_trainers_batch_is_at_least_one_microbatch():
-    counts = [resolved(PLAN.replace(microbatches=n)).microbatches for n in (None, 2, 12)]
-    assert counts == [3, 3, 12]
+    counts = [resolved(PLAN.replace(microbatches=n)).microbatches for n in (None, 2, 7)]
+    assert counts == [12, 3, 7]
 
 
 def test_only_the_trainers_of_its_stages_hold_a_tensor():
