@@ -53,17 +53,22 @@ def _join_trainer0(job: Job, what: str) -> None:
 def _save_optimizer_and_scheduler(job: Job, stock: Stock, trainer: Any, output_dir: str) -> None:
     from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
-    folder = Path(output_dir)
     if not job.state.intercepted or hasattr(job.model, "peft_config"):
         stock(output_dir)
         return
+    folder = _of_trainer0(output_dir)
     job.save(folder / _SHARDS)
     if trainer.args.should_save:
         (folder / OPTIMIZER_NAME).unlink(missing_ok=True)  # an earlier run's
         torch.save(trainer.lr_scheduler.state_dict(), folder / SCHEDULER_NAME)
 
 
-def _shards(checkpoint: str | None) -> Path | None:
+def _of_trainer0(folder: str) -> Path:
+    """Under DDP only trainer0's folder counts, so the others' may have a name of their own."""
+    return Path(coordinator.together("choosing Trainer's checkpoint", folder)[0])
+
+
+def _shards(checkpoint: str | Path | None) -> Path | None:
     """Trainer's own file wins: a later run that wrote it has left the subfolder behind."""
     from transformers.trainer import OPTIMIZER_NAME
 
@@ -95,6 +100,7 @@ def _load_optimizer_and_scheduler(
 
 
 def _load_best_model(job: Job, stock: Stock, trainer: Any) -> None:
+    trainer.state.best_model_checkpoint = str(_of_trainer0(trainer.state.best_model_checkpoint))
     if (shards := _shards(trainer.state.best_model_checkpoint)) is not None:
         job.load(shards, weights_only=True)
     else:

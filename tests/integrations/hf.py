@@ -162,11 +162,13 @@ def loads_the_best_model(folder):
     best = {"load_best_model_at_end": True, "save_total_limit": 1}
     theirs = with_ddp(trainer_of(llama(), f"{folder}/ddp", **EVALUATING, **SAVING, **best))
     assert theirs.state.best_global_step == 2
-    ours = trainer_of(llama(), folder, **EVALUATING, **SAVING, **best)
+    own = f"{folder}/{torch.distributed.get_rank()}"  # as a name with the time in it would be
+    ours = trainer_of(llama(), own, **EVALUATING, **SAVING, **best)
     nbdist.distribute_trainer(ours, PLANS["zero3"](ours.model))
     ours.train()
     assert_same(ours, theirs)
     ours.save_model()
+    folder = f"{folder}/0"
     opened = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float64)
     torch.testing.assert_close(weights(opened), weights(theirs.model), atol=2e-6, rtol=0)
     assert Path(folder, "checkpoint-2").is_dir() and Path(folder, "training_args.bin").exists()
