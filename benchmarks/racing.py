@@ -137,8 +137,8 @@ class Training:
         return loss.item()
 
 
-def _begin(workload: Workload, *setup: Any) -> None:
-    Training.current = Training(workload, *setup)
+def _begin(training: type[Training], workload: Workload, *setup: Any) -> None:
+    Training.current = training(workload, *setup)
     gc.collect()
 
 
@@ -205,10 +205,12 @@ def rows_of(work: str, timings: Mapping[str, Timing], target: str | None) -> lis
 class Race:
     """Builds a workload on each side. Its first step is untimed, and so is a second, profiled."""
 
-    def __init__(self, workload: Workload, sides: Mapping[str, Side]) -> None:
+    def __init__(
+        self, workload: Workload, sides: Mapping[str, Side], training: type[Training] = Training
+    ) -> None:
         self.workload, self.sides = workload, sides
         for name, side in sides.items():
-            side.call(_begin, workload, side.kind, side.compiled, side.dtype)
+            side.call(_begin, training, workload, side.kind, side.compiled, side.dtype)
             side.call(_turn, [workload.length])
             seen = side.call(_backends_in_a_step, workload.length)[0]
             wanted = {side.backend} - {"channel", None}

@@ -72,7 +72,8 @@ class ModelAxes:
             return None
         unsharded.sweep()
         held = unsharded.transient()
-        notes = (self._restart if autograd.in_backward() else self._start).request(
+        start = partial(
+            (self._restart if autograd.in_backward() else self._start).request,
             what=f"starting a forward of job {state.name!r}",
             note=(
                 zlib.crc32(repr([s.index for s in state.slots if s in held]).encode()),
@@ -80,6 +81,11 @@ class ModelAxes:
             ),
             begins=state.mode,
         )
+        notes = start()
+        while mesh.staged and notes and len({mode[-1] for _, mode in notes}) > 1:
+            # Some trainers have gone back to training, and wait for the rest to end `generate`.
+            self._store.gatherer.free_all()
+            notes = start() if torch.is_grad_enabled() else None
         if notes is None:
             return None
         if not autograd.in_backward():
@@ -121,14 +127,14 @@ class ModelAxes:
         """Checkpointing runs the forward again, while other trainers may be in their backward."""
         return request.notes
 
-    def _request_output(self, output: Any, what: str) -> None:
+    def _request_output(self, *args: Any, what: str) -> None:
         if self._state.closed:
             raise RuntimeError(
                 f"This output was left on its stage, and job {self._state.name!r} has ended: "
                 f"{self._state.closed}. Run the forward again."
             )
         with coordinator.lock():
-            self._read_output.request(output, what=what)
+            self._read_output.request(*args, what=what)
 
     def _serve_output(self, request: Request) -> None:
         self.unread.serve(*request.args)

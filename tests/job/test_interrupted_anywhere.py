@@ -17,6 +17,7 @@ PLANS = {
     "sharded": Plan(place={"*.weight": ("dp", None)}),
     "served": Plan(place={"0.*": "ps", "1.weight": "trainer1"}),
     "split": Plan({"tp": 2}, place={"0.weight": ("tp", None)}),
+    "staged": Plan({"pp": 2}, stages=["1"], microbatches=4),
     "remote": Plan(run={"1": "ps0"}),
 }
 kept = {}

@@ -17,6 +17,11 @@ MESHES = {
     4: [{"tp": 4}, {"dp": 4}, {"dp": 2, "tp": 2}, {"tp": 2, "dp": 2}, {"a": 2, "b": 2}],
 }
 
+STAGED = {
+    3: [{"pp": 3}],
+    4: [{"pp": 4}, {"dp": 2, "pp": 2}, {"pp": 2, "dp": 2}, {"pp": 2, "tp": 2}, {"tp": 2, "pp": 2}],
+}
+
 
 class Gated(nn.Module):
     def __init__(self, width, hidden):
@@ -67,10 +72,10 @@ def draw_spec(draws, ndim, axes):
     return tuple(tuple(dim) or None for dim in dims)
 
 
-def draw_plan(draws, model, data_axes):
-    meshes = [m for m in MESHES[dist.get_world_size()] if data_axes or "dp" not in m]
-    mesh = draws.choice(meshes)
-    axes = sorted(mesh, key=lambda axis: axis == "dp")
+def draw_plan(draws, model, data_axes, staged=False):
+    meshes = (STAGED if staged else MESHES)[dist.get_world_size()]
+    mesh = draws.choice([m for m in meshes if data_axes or "dp" not in m])
+    axes = sorted((axis for axis in mesh if axis != "pp"), key=lambda axis: axis == "dp")
     place = {
         name: draw_spec(draws, parameter.ndim, axes)
         for name, parameter in model.named_parameters()
@@ -80,13 +85,23 @@ def draw_plan(draws, model, data_axes):
         if draws.random() < 0.25:
             edge = draws.choice(["input", "output"])
             place[f"{name}:{edge}"] = draw_spec(draws, 3, [a for a in axes if a != "dp"])
-    return nbdist.Plan(mesh=mesh, place=place)
+    if not staged:
+        return nbdist.Plan(mesh=mesh, place=place)
+    blocks = [name for name, _ in model.named_children()]
+    return nbdist.Plan(
+        mesh=mesh,
+        place=place,
+        stages=sorted(draws.sample(blocks[1:], mesh["pp"] - 1)),
+        microbatches=draws.randint(1, 12),
+        recompute=[name for name in blocks if draws.random() < 0.25],
+    )
 
 
-def draw_pair(seed, data_axes, ragged):
+def draw_pair(seed, data_axes, ragged, staged=False):
     draws = random.Random(seed)
     width = draws.choice([4, 6])
-    blocks = [(draws.choice(BLOCKS), draws.randint(2, 7)) for _ in range(draws.randint(1, 3))]
+    count = draws.randint(1, 3) + 3 * staged
+    blocks = [(draws.choice(BLOCKS), draws.randint(2, 7)) for _ in range(count)]
 
     def build():
         return nn.Sequential(*(block(width, hidden) for block, hidden in blocks))
@@ -96,19 +111,24 @@ def draw_pair(seed, data_axes, ragged):
         x = randn(number, own.randint(1, 3), own.randint(2, 4), width)
         return (call(x) - x.roll(1, -1)).square().mean()
 
-    return Pair(build, draw_plan(draws, build(), data_axes), loss), draws
+    return Pair(build, draw_plan(draws, build(), data_axes, staged), loss), draws
 
 
-def train(seed):
-    pair, draws = draw_pair(seed, data_axes=True, ragged=True)
+def train(seed, staged=False):
+    pair, draws = draw_pair(seed, data_axes=True, ragged=True, staged=staged)
     for _ in range(3):
         pair.train(2)
-        pair.job.apply(draw_plan(draws, pair.twin, data_axes=True))
+        pair.job.apply(draw_plan(draws, pair.twin, True, staged and draws.random() < 0.75))
 
 
 @pytest.mark.parametrize("seed", mostly_slow(range(9), lambda seed: seed < 4))
 def test_any_plan_and_edit_matches_the_reference(clusters, seed):
     (clusters(4, 3) if seed % 3 else clusters(3, 0)).call(train, seed)
+
+
+@pytest.mark.parametrize("seed", mostly_slow(range(200, 206), lambda seed: seed == 200))
+def test_any_stages_and_edit_match_the_reference(clusters, seed):
+    (clusters(4, 3) if seed % 3 else clusters(3, 0)).call(train, seed, True)
 
 
 def one_step(seed):

@@ -103,10 +103,10 @@ class _Arrive(torch.autograd.Function):
 class UnreadOutputs:
     """One trainer's side, as an owner and as a stage. It outlives plans.
 
-    ``request(id, what)`` has every trainer call `serve` with that id.
+    ``request(*args, what)`` has every trainer call `serve` with those ``args``.
     """
 
-    def __init__(self, request: Callable[[OutputId, str], object]) -> None:
+    def __init__(self, request: Callable[..., object]) -> None:
         self._request = request
         self._rounds = 0
         self._latest: dict[int, int] = {}  # each owner's count of rounds
@@ -161,17 +161,18 @@ class UnreadOutputs:
         output._nbdist_claim = self._claims[key] = _Claim(self, key, meta, pieces, delivery)
         return output
 
-    def fetch(self, claim: _Claim) -> Tensor:
+    def fetch(self, claim: _Claim, phase: str = "forward") -> Tensor:
         name = claim.pieces[0].parcel.name
-        self._request(claim.id, f"reading {name}, an output that is still on its stage")
+        self._request(claim.id, phase, what=f"reading {name}, an output that is on its stage")
         assert claim.value is not None
         return claim.value
 
-    def fetch_all(self) -> None:
+    def fetch_held(self) -> None:
+        """Before the cell or the job ends: afterwards, the other trainers may not be there."""
         for claim in list(self._claims.values()):
-            self.fetch(claim)
+            self.fetch(claim, "other")
 
-    def serve(self, output: OutputId) -> None:
+    def serve(self, output: OutputId, phase: str) -> None:
         """*Together.*"""
         claim, held = self._claims.get(output), self._held.get(output)
         if (delivery := held if claim is None else claim.delivery) is None:
@@ -184,7 +185,7 @@ class UnreadOutputs:
             for key, tensor in held.tensors.items() if held else ():
                 mailbox.put(key, tensor)
             for message in delivery.messages:
-                mailbox.launch(message)
+                mailbox.launch(message._replace(label=message.label._replace(phase=phase)))
             mailbox.finish()
             if claim is not None:
                 whole = mailbox.assembled(claim.meta, claim.pieces)
@@ -194,4 +195,5 @@ class UnreadOutputs:
                 del self._claims[output]
 
     def clear(self) -> None:
+        """No owner will ask for what this stage holds."""
         self._held.clear()
