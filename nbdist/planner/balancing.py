@@ -15,6 +15,9 @@ from nbdist.planner.trace import Span
 if TYPE_CHECKING:
     from nbdist.planner.study import Study
 
+MOST_PARTS = 8
+"""Into how many microbatches a trainer's batch is cut at most."""
+
 _DEEPEST = 16
 _MOST_REFUSALS = 4
 _COPIES = 4
@@ -76,6 +79,27 @@ def partition(weights: Sequence[float], starts: Sequence[int], count: int) -> li
     for choice in reversed(choices):
         chosen.append(int(choice[chosen[-1]]))
     return [edges[index] for index in reversed(chosen[1:])]
+
+
+def in_microbatches(study: Study, plan: Plan, workers: Workers, hardware: Hardware) -> Plan:
+    """``plan`` with the number of microbatches that gives the shortest step, unless it has one.
+
+    More of them leave the stages less idle, but each costs launches and a read of the weights.
+    """
+    if plan.microbatches:
+        return plan
+    step = study.step(study.complete(plan, workers), workers)
+    batches, best = step.mesh.count(step.mesh.model), timing.estimate(step, hardware).total
+    for factor in 2, 0.5:
+        while batches <= (count := int(factor * step.microbatches)) <= MOST_PARTS * batches:
+            other = study.step(study.complete(plan.replace(microbatches=count), workers), workers)
+            seconds = timing.estimate(other, hardware).total
+            if other.microbatches != count or seconds >= best:
+                break
+            step, best = other, seconds
+        if step.plan.microbatches:
+            break
+    return plan.replace(microbatches=step.plan.microbatches)
 
 
 def _seconds(spans: Sequence[Span], hardware: Hardware) -> list[float]:

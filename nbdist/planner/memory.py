@@ -44,7 +44,7 @@ def account(step: PlannedStep) -> Memory:
         per_element, fixed = np.sum([_rates(step, info) for info in infos], axis=0)
         trainers += shards.elements(layout, shape, mesh)[:, None] * per_element
         trainers[list(layout.holders(mesh))] += fixed
-    borrowed, unreduced = 0, _sparse_gradients(step)
+    borrowed, unreduced = np.zeros(mesh.stages, np.int64), _sparse_gradients(step)
     for info, placement in step.served:
         if info.kind == "table":
             continue
@@ -56,7 +56,8 @@ def account(step: PlannedStep) -> Memory:
             borrowed += info.computed(step.plan).nbytes * (info.name in step.target.resolved.cast)
             per_element, fixed = np.array([info.itemsize, 0, 0]), np.zeros(3, np.int64)
         elif placement.module is None and info.name not in step.trace.lookups:
-            borrowed += info.computed(step.plan).nbytes * (info.name in step.read)
+            size = info.computed(step.plan).nbytes * (info.name in step.read)
+            borrowed[step.readers(info.name)] += size
         for block in placement.blocks:
             device, rows = block.device, block.stop - block.start
             own = not device.is_server and workers.devices[device.worker] == device
@@ -64,7 +65,9 @@ def account(step: PlannedStep) -> Memory:
             held += rows * prod(info.shape[1:]) * per_element + fixed
             if info.kind == "sparse" and fixed[1]:  # the gradient's rows spread over the blocks
                 held[1] -= fixed[1] - fixed[1] * rows // info.rows
-    working = [_working(step, stage, unreduced, borrowed) for stage in range(mesh.stages)]
+    working = [
+        _working(step, stage, unreduced, size) for stage, size in enumerate(borrowed.tolist())
+    ]
     return Memory(trainers, dict(elsewhere), np.array(working)[shards.stages(mesh)])
 
 

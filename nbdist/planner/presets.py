@@ -29,8 +29,9 @@ def pipeline(
 ) -> Plan:
     """``pp`` stages, cut where the slowest one's forward and backward take the least time.
 
-    With ``dp``, that many pipelines train side by side. The times are estimated on ``hardware``, as
-    by `nbdist.explain`. They depend on the batch, so give an example of the size that you train on.
+    With ``dp``, that many pipelines train side by side. ``microbatches`` is by default the number
+    that gives the shortest step or, without an example, 4 for each stage. Times are estimated on
+    ``hardware``, as by `nbdist.explain`, so give an example of the size that you train on.
     """
     with blame("pp"):
         pp = whole_number(pp, 2)
@@ -38,7 +39,10 @@ def pipeline(
         dp = whole_number(dp, 1)
     study = model
     if not isinstance(study, Study):
+        microbatches = 4 * pp if example is None and microbatches is None else microbatches
         study = Study.of(study, tracer_for(study, example).example)
     workers, mesh = Workers.of(pp * dp), {PP: pp, "dp": dp} if dp > 1 else {PP: pp}
     plan = Plan(mesh=mesh, stages=balancing.placeholders(pp), microbatches=microbatches)
-    return balancing.balanced(study, plan, workers, study.hardware(hardware, workers))
+    machine = study.hardware(hardware, workers)
+    plan = balancing.balanced(study, plan, workers, machine)
+    return balancing.in_microbatches(study, plan, workers, machine)

@@ -7,9 +7,11 @@ The constraints, and where each is kept:
 - No device's estimated peak is over the limit: `_Evaluator.by_size` shards just enough, and `run`
   works the winner out again from its written plan.
 
-Meshes and model-axis splits are few, and are enumerated. Along data axes, every tensor trades bytes
-sent for memory at one rate, so taking the largest first is as good as a solver. Where the limit
-rules out the fastest plan, the search is made again with the model's blocks recomputed.
+Meshes and model-axis splits are few, and are enumerated. Each pipeline costs a trace, so it is
+weighed only if its idle time alone would not make it slower than the best plan that fits. Along
+data axes, every tensor trades bytes sent for memory at one rate, so taking the largest first is as
+good as a solver. Where the limit rules out the fastest plan, the search is made again with the
+model's blocks recomputed.
 """
 
 from __future__ import annotations
@@ -25,7 +27,7 @@ from typing import TYPE_CHECKING, Any
 
 from nbdist.job.survey import Target
 from nbdist.plan import ParamInfo, Plan, PlanError, Workers
-from nbdist.planner import memory, recomputing, space
+from nbdist.planner import balancing, memory, recomputing, space
 from nbdist.planner.explanation import Explanation
 from nbdist.planner.hardware import Hardware
 from nbdist.planner.pages import Page, PageTable, mesh_text
@@ -100,7 +102,7 @@ def run(study: Study, workers: Workers, limit: Any, pins: Any, hardware: Any) ->
     limit = hardware.memory if limit is None else read_size(limit)
     choices = space.Space(study, workers, pins, hardware)
     evaluator = _Evaluator(study, workers, hardware, math.inf if limit is None else limit, choices)
-    candidates = [one for base in choices.bases() for one in evaluator.evaluate(base)]
+    candidates = evaluator.candidates()
     if not candidates:
         raise choices.refusal or PlanError("No mesh fits these pins.")
     fitting = (one.time.total for one in candidates if one.peak <= evaluator.limit)
@@ -149,6 +151,34 @@ class _Evaluator:
         self._study, self._workers, self._hardware = study, workers, hardware
         self.limit, self._choices = limit, choices
 
+    def candidates(self) -> list[Candidate]:
+        found = [one for base in self._choices.bases() for one in self.evaluate(base)]
+        compute, staged = min((one.time.compute for one in found), default=0.0), []
+        for depth in self._choices.depths:
+            best, idle = self._fastest(found + staged), (depth - 1) / balancing.MOST_PARTS / depth
+            if best is not None and best.time.total <= compute * (1 + idle):
+                break
+            staged += self._pipelines(depth)
+        if (best := self._fastest(staged)) is not None:
+            study, given = self._study, (self._workers, self._hardware)
+            if (plan := balancing.in_microbatches(study, best.plan, *given)) != best.plan:
+                title = f"{best.title}, {plan.microbatches} microbatches"
+                tuned = study.explain(plan, *given)
+                staged.append(Candidate(title, tuned.time, tuned.peak, lambda: plan))
+        return found + staged
+
+    def _pipelines(self, depth: int) -> list[Candidate]:
+        def cut(memory: bool) -> list[Candidate]:
+            bases = self._choices.pipelines(depth, memory)
+            return [one for base in bases for one in self.evaluate(base)]
+
+        found = cut(memory=False)
+        return found + cut(memory=True) if found and found[0].peak > self.limit else found
+
+    def _fastest(self, candidates: Sequence[Candidate]) -> Candidate | None:
+        fitting = (one for one in candidates if one.peak <= self.limit)
+        return min(fitting, key=lambda one: one.time.total, default=None)
+
     def evaluate(self, base: space.Base) -> list[Candidate]:
         hybrid = base.along == ("shard",) and base.pins.data == ("dp", "shard")
         found = [] if hybrid else [self._candidate(base, base.place, base.target, ())]
@@ -176,11 +206,11 @@ class _Evaluator:
         choices = space.Space(study, self._workers, pins, self._hardware, names)
         again = _Evaluator(study, self._workers, self._hardware, self.limit, choices)
         try:
-            found = [one for base in choices.bases() for one in again.evaluate(base)]
+            found = again.candidates()
         except PlanError:  # such as a block that changes its input
             return []
-        if fitting := [one for one in found if one.peak <= self.limit]:
-            found += self._fewest(min(fitting, key=lambda one: one.time.total), blocks)
+        if (best := self._fastest(found)) is not None:
+            found += self._fewest(best, blocks)
         for one in found:
             one.title += "" if one.title.endswith("recomputed") else ", all blocks recomputed"
         return found

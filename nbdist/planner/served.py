@@ -16,7 +16,10 @@ _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 class Exchange(NamedTuple):
-    """Bytes between ``holder`` and every trainer but itself. A "push" goes to the holder."""
+    """Bytes between ``holder`` and every trainer but itself. A "push" goes to the holder.
+
+    With ``stages``, only their trainers take part.
+    """
 
     phase: str
     kind: str
@@ -25,6 +28,7 @@ class Exchange(NamedTuple):
     holder: Device
     bytes: int
     estimated: bool = False
+    stages: Sequence[int] | None = None
 
 
 class _AnyTrainer(Workers):
@@ -52,10 +56,13 @@ def exchanges(step: PlannedStep) -> list[Exchange]:
 def _blocks(step: PlannedStep, info: ParamInfo, placement: Served) -> Iterator[Exchange]:
     """In geo mode, this is the mean over the steps between two exchanges."""
     plan = step.plan
-    every = plan.geo_steps if prediction.mode_of(placement, plan) == "geo" else 1
+    geo = prediction.mode_of(placement, plan) == "geo"
+    every, stages = (plan.geo_steps, None) if geo else (1, step.readers(info.name))
     for one in prediction.transfers(info, placement, plan, _AnyTrainer(()), step.trains(info)):
         holder = one.dst if one.op == "push" else one.src
-        yield Exchange(one.phase, one.kind, one.tensor, one.op, holder, one.bytes // every)
+        yield Exchange(
+            one.phase, one.kind, one.tensor, one.op, holder, one.bytes // every, stages=stages
+        )
 
 
 def _rows(step: PlannedStep, info: ParamInfo, placement: Served) -> Iterator[Exchange]:

@@ -1,4 +1,4 @@
-"""The choices that a search makes: the mesh, what model axes split, and what data axes shard."""
+"""The choices that a search makes: the mesh, its stages, and what its axes split and shard."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from math import prod
 from typing import TYPE_CHECKING, Any
 
 from nbdist.job.survey import Target
-from nbdist.plan import Layout, Mesh, ParamInfo, Plan, PlanError, Workers, mesh_of, resolve
+from nbdist.plan import PP, Layout, Mesh, ParamInfo, Plan, PlanError, Workers, mesh_of, resolve
 from nbdist.plan.syntax import dim_axes
+from nbdist.planner import balancing
 from nbdist.planner.hardware import Hardware
 from nbdist.planner.pages import family
 from nbdist.spmd import presets
@@ -59,23 +60,54 @@ class Space:
         resolved = resolve(pins, study.params, study.modules, workers)
         self.free = [info for info in study.params if info.name not in resolved.pins]
         self.resolved = resolved
+        self._tried: set[Plan] = set()
         self.refusal: PlanError | None = None
         """Why the last mesh that was ruled out could not take the pins."""
 
     def bases(self) -> Iterator[Base]:
+        """Those without stages, unless the pins have some."""
         for pins in self._meshes():
-            mesh = mesh_of(pins, len(self._workers.trainers))
-            for place, words in self._splits(mesh):
-                for served, more in self._sparse():
-                    try:
-                        target = self.complete(pins, place | served)
-                    except PlanError as error:
-                        self.refusal = error
-                        continue
-                    along = tuple(axis for axis in mesh.data if mesh.sizes[axis] > 1)
-                    base = Base(pins, place | served, target, along, words + more)
-                    yield base
-                    yield from self._hybrids(base)
+            yield from self._on_mesh(pins, ())
+
+    @property
+    def depths(self) -> list[int]:
+        """The numbers of stages that the search may choose."""
+        free = not self._fixed and self._study.can_split
+        return balancing.depths(len(self._workers.trainers)) if free else []
+
+    def pipelines(self, depth: int, memory: bool) -> Iterator[Base]:
+        """Stages of equal time or ``memory``, each of them whole or split as widely as may be."""
+        rest = len(self._workers.trainers) // depth
+        for width in [1] * ("tp" not in self._named) + self._widths(rest)[-1:]:
+            mesh = {PP: depth, "dp": rest // width}
+            mesh |= {"tp": width} if width > 1 else {}
+            if mesh["dp"] == 1 and "dp" not in self._named:
+                del mesh["dp"]
+            cuts = balancing.placeholders(depth)
+            try:
+                pins = self._pins.replace(mesh=mesh, data=None, stages=cuts)
+                pins = balancing.balanced(self._study, pins, self._workers, self._hardware, memory)
+            except PlanError:  # such as a model with too few layers
+                return
+            if pins not in self._tried:
+                self._tried.add(pins)
+                yield from self._on_mesh(
+                    pins, (f"stages of equal {'memory' if memory else 'time'}",)
+                )
+
+    def _on_mesh(self, pins: Plan, first: tuple[str, ...]) -> Iterator[Base]:
+        mesh = mesh_of(pins, len(self._workers.trainers))
+        for place, words in self._splits(mesh):
+            for served, more in self._sparse():
+                try:
+                    target = self.complete(pins, place | served)
+                except PlanError as error:
+                    self.refusal = error
+                    continue
+                along = tuple(axis for axis in mesh.data if mesh.sizes[axis] > 1)
+                base = Base(pins, place | served, target, along, first + words + more)
+                yield base
+                yield from self._hybrids(base)
 
     def complete(self, pins: Plan, place: Mapping[str, Any]) -> Target:
         return self._study.complete(_joined(pins, place), self._workers)
@@ -101,8 +133,7 @@ class Space:
         if self._fixed:
             yield self._pins
             return
-        count, widest = len(self._workers.trainers), self._hardware.host_size or 0
-        widths = [n for n in range(2, max(widest, _WIDEST_MODEL_AXIS) + 1) if count % n == 0]
+        widths = self._widths(count := len(self._workers.trainers))
         if "tp" in self._named:
             widths = widths or [count]
         else:
@@ -111,8 +142,12 @@ class Space:
             mesh = {"dp": count // width} if width < count or "dp" in self._named else {}
             yield self._pins.replace(mesh=mesh | {"tp": width}, data=None)
 
+    def _widths(self, trainers: int) -> list[int]:
+        widest = max(self._hardware.host_size or 0, _WIDEST_MODEL_AXIS)
+        return [width for width in range(2, widest + 1) if trainers % width == 0]
+
     def _splits(self, mesh: Mesh) -> Iterator[tuple[dict[str, Any], tuple[str, ...]]]:
-        axes = tuple(axis for axis in mesh.model if mesh.sizes[axis] > 1)
+        axes = tuple(axis for axis in mesh.within_stage if mesh.sizes[axis] > 1)
         if not axes or self._fixed or "tp" in self._named:
             yield {}, ()
         if not axes:
@@ -160,10 +195,11 @@ class Space:
         if self._fixed or "dp" in self._named or host is None or "dp" not in mesh.sizes:
             return
         for span in host, 4 * host, 16 * host:
-            width = span // mesh.count(mesh.model)
+            width = span // mesh.count(mesh.within_stage)
             if 1 < width < mesh.sizes["dp"] and mesh.sizes["dp"] % width == 0:
                 axes = {"dp": mesh.sizes["dp"] // width, "shard": width}
-                axes |= {axis: mesh.sizes[axis] for axis in mesh.model}
+                axes |= {axis: mesh.sizes[axis] for axis in mesh.within_stage}
+                axes = {PP: mesh.stages} | axes if mesh.staged else axes
                 pins = base.pins.replace(mesh=axes, data=("dp", "shard"))
                 resolved = replace(base.target.resolved, mesh=mesh_of(pins, mesh.size))
                 target = replace(base.target, resolved=resolved)
@@ -191,7 +227,9 @@ def _cut(layout: Layout, shape: tuple[int, ...], mesh: Mesh, axes: tuple[str, ..
     options = []
     for dim, split in enumerate(layout.dims):
         dims = (*layout.dims[:dim], replace(split, axes=split.axes + axes), *layout.dims[dim + 1 :])
-        options.append((prod(Layout(dims).local_shape(shape, mesh, 0)), Layout(dims)))
+        options.append(
+            (prod(Layout(dims).local_shape(shape, mesh, 0)), Layout(dims, layout.stages))
+        )
     least = min(size for size, _ in options)
     return next(option for size, option in options if size <= 1.1 * least)
 

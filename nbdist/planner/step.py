@@ -87,7 +87,14 @@ class PlannedStep:
             return WorkShare(self.mesh.stages, self.mesh.stages)
         return work_share(self.completion, stage if self.mesh.staged else None)
 
-    @property
+    def readers(self, name: str) -> list[int]:
+        """The stages that fetch a served parameter: all of them, if eager code reads it."""
+        stages = range(self.mesh.stages)
+        if not self.mesh.staged or name not in self.recorded:
+            return list(stages)
+        return [stage for stage in stages if name in self.share(stage).reads]
+
+    @cached_property
     def microbatches(self) -> int:
         """How many times a stage runs its ops in a step."""
         if not self.mesh.staged:
@@ -139,8 +146,6 @@ class PlannedStep:
         seen: Iterable[Event] = self.trace.events
         if self.completion is not None:
             seen = events.as_recorded(self.trace.events, self.recorded, work_share(self.completion))
-        if self.mesh.staged:  # a stage keeps its tiles until backward
-            seen = (e for e in seen if e.what in ("read", "grad") or e.name not in self.recorded)
         late = {info.name for info in self.late_gradients()}
         seen = (event for event in seen if event.what != "grad" or event.name not in late)
         return events.scheduled(seen, self.buckets, self.recorded)
@@ -193,7 +198,8 @@ class PlannedStep:
         """The trainer that updates each sharded tensor whose optimizer needs it whole."""
         sharded = [info for info, layout in self.on_mesh if self.mesh.count(layout.axes) > 1]
         whole = [info for info in sharded if info.requires_grad and not info.elementwise]
-        chosen = owners.owners(whole, self.mesh.size)
+        holders = {info.name: layout.holders(self.mesh) for info, layout in self.on_mesh}
+        chosen = owners.owners(whole, self.mesh.size, holders)
         return {info: chosen[info.name] for info in whole if self.trains(info)}
 
     def trains(self, info: ParamInfo) -> bool:
@@ -224,7 +230,7 @@ class PlannedStep:
 
     def ties(self) -> list[tuple[ParamInfo, Layout]]:
         """Those on several stages, each of which makes a part of the gradient."""
-        shared = (pair for pair in self.on_mesh if len(pair[1].stages) > 1)
+        shared = (pair for pair in self.on_mesh if pair[0].name in self.buckets.ties)
         return [pair for pair in shared if self.trains(pair[0]) and pair[0].name in self.recorded]
 
     def late_gradients(self) -> list[ParamInfo]:

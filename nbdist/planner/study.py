@@ -120,6 +120,7 @@ class Study:
         return self.trace_under(ForwardPolicy())
 
     def trace_under(self, policy: ForwardPolicy) -> StepTrace:
+        policy = policy._replace(stages=())  # the trace's spans serve any cuts
         if policy not in self._traces:
             self._traces[policy] = self._trace(policy)
         return self._traces[policy]

@@ -9,6 +9,7 @@ from nbdist.planner import served, shards
 from nbdist.planner.hardware import Hardware
 from nbdist.planner.step import PlannedStep
 from nbdist.planner.trace import KernelCounts
+from nbdist.planner.work_share import collectives
 from nbdist.traffic.units import format_time
 
 # What nbdist's own Python costs, in kernel launches.
@@ -55,7 +56,7 @@ def estimate(step: PlannedStep, hardware: Hardware) -> StepTime:
     overlapping += _servers(step, hardware)
     hidden = hardware.overlap * min(compute, overlapping) * (not step.mesh.staged)
     exposed = overlapping - hidden + _exchanges(step, network)
-    exposed += max(_model_axes(step, network, stage) for stage in stages)
+    exposed += _model_axes(step, network, busy.index(max(busy)))
     update = max(_optimizer(step, hardware, stage) for stage in stages)
     return StepTime(compute, update, exposed, hidden, hardware)
 
@@ -193,7 +194,7 @@ def _model_axes(step: PlannedStep, network: _Network, stage: int) -> float:
     if step.completion is None:
         return 0.0
     seconds, group = 0.0, network.along(step.mesh.model)
-    for op, members, label in step.share(stage).collectives:
+    for op, members, label in collectives(step.completion, step.ranks(stage)[0]):
         size = sum(sum(one) if isinstance(one, tuple) else one for _, one in label.tensors)
         if op == "send" and step.mesh.stage(members[0]) != step.mesh.stage(members[1]):
             seconds += network.ring(list(members), 2 * size)
@@ -232,7 +233,8 @@ def _servers(step: PlannedStep, hardware: Hardware) -> float:
     loads: Counter[str] = Counter()
     messages = set()
     for exchange in served.exchanges(step):
-        loads[exchange.holder.worker] += exchange.bytes
+        share = 1 if exchange.stages is None else len(exchange.stages) / step.mesh.stages
+        loads[exchange.holder.worker] += round(exchange.bytes * share)
         apart = exchange.tensor if exchange.estimated or exchange.kind == "activation" else ""
         messages.add((exchange.holder.worker, exchange.phase, apart))
     if not loads:

@@ -111,8 +111,12 @@ class _TrafficBuilder:
                         self._direct(label, info.name, "send", src, dst, size)
 
     def servers(self) -> None:
-        for phase, kind, tensor, op, holder, size, estimated in served.exchanges(self._step):
+        for phase, kind, tensor, op, holder, size, estimated, stages in served.exchanges(
+            self._step
+        ):
             others = self._names != holder.worker
+            if stages is not None:
+                others &= np.isin(shards.stages(self._mesh), stages)
             ends = (self._names[others].tolist(), self._devices[others].tolist())
             there = (holder.worker, holder.device)
             (src, src_device), (dst, dst_device) = (ends, there) if op == "push" else (there, ends)

@@ -6,7 +6,6 @@ from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
-from nbdist.plan import PP
 from nbdist.sharding.buckets import tile_elements
 
 
@@ -19,24 +18,26 @@ class WorkShare(NamedTuple):
 
     flops: float = 1
     activations: float = 1
-    collectives: tuple[Any, ...] = ()
-    """Those of the first rank, which holds the largest pieces."""
+    reads: frozenset[str] = frozenset()
+    """The names of the tensors that its ops read."""
     copied: frozenset[str] = frozenset()
     """The parameters that are resharded, or repeated for each batch: autograd saves that copy."""
     fetches: frozenset[tuple[str, str, int]] = frozenset()
     """A parameter, a phase and which of its reads in that phase is some program's first."""
 
 
-@lru_cache(maxsize=32)
+@lru_cache(maxsize=20)
 def work_share(completion: Any, stage: int | None = None) -> WorkShare:
     mesh = completion.mesh
     axes, copied = [axis for axis in mesh.within_stage if mesh.sizes[axis] > 1], set()
+    reads: set[str] = set()
     whole = local = whole_flops = local_flops = 0
-    for op in completion.forward_ops():
+    for op in _forward_ops(completion):
         if stage is not None and op.submesh != stage:
             continue
         whole_flops, local_flops = whole_flops + op.flops, local_flops + op.local_flops
         for name, _, _, layout, repeated in op.inputs:
+            reads.add(name)
             stored = completion.layouts.get(name)
             if stored is not None and (repeated or layout.spec != stored.only(axes).spec):
                 copied.add(name)
@@ -47,10 +48,20 @@ def work_share(completion: Any, stage: int | None = None) -> WorkShare:
     return WorkShare(
         local_flops / whole_flops if whole_flops else mesh.stages,
         local * mesh.count(mesh.model) / whole if whole else mesh.stages,
-        tuple(completion.collectives(mesh.peers(0, [PP])[stage] if stage else 0)),
+        frozenset(reads),
         frozenset(copied),
-        frozenset(_fetches(completion)),
+        frozenset(_fetches(completion) if stage is None else ()),
     )
+
+
+@lru_cache(maxsize=4)
+def collectives(completion: Any, rank: int) -> tuple[Any, ...]:
+    return tuple(completion.collectives(rank))
+
+
+@lru_cache(maxsize=1)
+def _forward_ops(completion: Any) -> tuple[Any, ...]:
+    return tuple(completion.forward_ops())
 
 
 def _fetches(completion: Any) -> Iterator[tuple[str, str, int]]:

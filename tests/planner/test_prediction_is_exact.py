@@ -2,6 +2,7 @@
 
 import os
 import random
+from itertools import pairwise
 
 import pytest
 import torch
@@ -38,17 +39,18 @@ MODEL_MESHES = [
 def draw(rng, model, meshes):
     options = rng.choice(meshes)
     data = Plan(**options).data_axes
+    axes = [axis for axis in options["mesh"] if axis != "pp"]
     share, place = rng.choice([0.3, 0.7, 1.0]), {}
     for name, param in model.named_parameters():
         if rng.random() < 0.15:
             place[name] = rng.choice(["ps", "ps1", "trainer2/cpu", "replicate"])
             continue
         dims = [[] for _ in param.shape]
-        for axis in sorted(options["mesh"], key=lambda axis: axis in data) if dims else ():
+        for axis in sorted(axes, key=lambda axis: axis in data) if dims else ():
             if rng.random() < (share if axis in data else 0.2):
                 rng.choice(dims).append(axis)
         if any(dims):
-            place[name] = tuple(tuple(axes) or None for axes in dims)
+            place[name] = tuple(tuple(own) or None for own in dims)
     return Plan(place=place, ps_min_block=16, **options)
 
 
@@ -72,6 +74,50 @@ def test_data_axes_and_servers(clusters, name, seed):
 @pytest.mark.parametrize("name", [name for name in MODELS if name != "awkward"])
 def test_model_axes(clusters, name, seed):
     check(clusters(4, 3), name, random.Random(f"{name} {seed} on model axes"), MODEL_MESHES)
+
+
+CUTS = {
+    "mlp": ["2", "4", "6"],
+    "cnn": ["1", "3", "5"],
+    "stack": ["blocks.0", "blocks.2", "head"],
+    "encoder": ["layers.0.linear1", "layers.1", "layers.1.linear2"],
+}
+STAGED_MESHES = [{"pp": 2, "dp": 2}, {"dp": 2, "pp": 2}, {"pp": 2, "tp": 2}, {"pp": 4}]
+
+
+def staged(rng, name, mesh):
+    chosen = sorted(rng.sample(range(3), mesh["pp"] - 1))
+    cuts = [CUTS[name][index] for index in chosen]
+    return {"mesh": mesh, "stages": cuts, "microbatches": rng.choice([None, 1, 8])}
+
+
+@pytest.mark.parametrize("seed", mostly_slow(range(SEEDS), lambda seed: seed == 0))
+@pytest.mark.parametrize("name", CUTS)
+def test_stages(clusters, name, seed):
+    rng = random.Random(f"{name} {seed} in stages")
+    for mesh in STAGED_MESHES[(seed + list(CUTS).index(name)) % 2 :: 2]:
+        check(clusters(4, 3), name, rng, [staged(rng, name, mesh)])
+
+
+@pytest.mark.slow
+def test_stages_with_precision_and_recomputation(clusters):
+    rng = random.Random("cast in stages")
+    for mesh in STAGED_MESHES:
+        check(clusters(4, 3), "stack", rng, [staged(rng, "stack", mesh)], **POLICIES["stack"])
+
+
+def test_moves_of_a_cut_are_predicted(cluster):
+    plans = [Plan({"pp": 2}, stages=[cut]) for cut in ("blocks.1", "head", "blocks.0")]
+    plans[2] = plans[2].pin("blocks.1.1.weight", "ps0")
+    plans += [Plan(place={"*.1.weight": ("dp", None)}), plans[0], Plan()]
+    cluster.call(train, MODELS["stack"], OPTIMIZERS["adamw"], plans[0], 1)
+    cluster.run("nbdist.job.find('model').optimizer.zero_grad()")
+    study = cluster.at_boundary("nbdist.planner:study_job", "model")["trainer0"]
+    for old, new in pairwise(plans):
+        cluster.reset_traffic()
+        cluster.apply(new)
+        predicted = move_bytes(study.explain(old), study.explain(new))
+        assert predicted == cluster.traffic().total(phase="move") > 0, new
 
 
 POLICIES = {

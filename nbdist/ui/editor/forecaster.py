@@ -58,10 +58,11 @@ class Forecaster:
                         return set(place)
         return set()
 
-    def balance(self, plan: Plan, workers: Workers, hardware: Any) -> tuple[str, ...]:
-        """Cuts to take the place of those of ``plan``."""
-        study = self._study
-        return balancing.balanced(study, plan, workers, study.hardware(hardware, workers)).stages
+    def balance(self, plan: Plan, workers: Workers, hardware: Any) -> Plan:
+        """``plan`` with balanced cuts, and with microbatches if it has none."""
+        study, hardware = self._study, self._study.hardware(hardware, workers)
+        plan = balancing.balanced(study, plan, workers, hardware)
+        return balancing.in_microbatches(study, plan, workers, hardware)
 
     def suggest(self, pins: Plan, workers: Workers, memory: int | None, hardware: Any) -> Plan:
         return self._study.autoplan(workers, memory, pins, hardware)

@@ -42,17 +42,17 @@ def balance(count: int | None, session: Session) -> None:
     with session.lock, blame("stages"):
         info, draft, trainers = session.job(), session.draft, session.trainers()
         count = whole_number(draft.mesh(trainers).get(PP, 2) if count is None else count, 1)
-    cuts = ()
+    found = Plan()
     if count > 1:
         session.predictions.prepare(info)
         plan = draft.staged([f"<cut {index}>" for index in range(1, count)], trainers).plan
         workers = info.workers
         if not session.subject.is_live:
             workers = imagined(plan, trainers, session.servers)
-        cuts = session.predictions.ask("balance", plan, workers, session.hardware())
+        found = session.predictions.ask("balance", plan, workers, session.hardware())
 
     def change(draft: PlanDraft) -> PlanDraft:
-        return draft.staged(cuts, trainers)
+        return draft.staged(found.stages, trainers).set(microbatches=found.microbatches)
 
     session.edit(change)
 
