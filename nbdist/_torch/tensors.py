@@ -4,6 +4,7 @@ import sys
 import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
+from functools import cache
 from operator import attrgetter, itemgetter
 from typing import Any
 
@@ -63,13 +64,28 @@ def has_held_accumulator(leaf: Tensor) -> bool:
     """Whether Python code holds the leaf's AccumulateGrad node, as it must to keep hooks there."""
     if not (is_held_in_cpp(leaf) and leaf.requires_grad):
         return False
-    with torch.inference_mode(False), torch.enable_grad():
-        return _node_references(leaf) > _node_references(torch.empty(0, requires_grad=True))
+    return _node_references(leaf) > _unheld()
+
+
+def held_next_nodes(node: Any) -> list[bool]:
+    """For each of the nodes that this one passes gradients to, whether Python code holds it."""
+    return [count > _unheld() for count in _references(node)]
+
+
+def _references(node: Any) -> list[int]:
+    return [sys.getrefcount(edge[0]) if edge[0] is not None else 0 for edge in node.next_functions]
 
 
 def _node_references(leaf: Tensor) -> int:
-    output = _Edge.apply(leaf)
-    return sys.getrefcount(output.grad_fn.next_functions[0][0])
+    with torch.inference_mode(False), torch.enable_grad():
+        output = _Edge.apply(leaf)
+    return _references(output.grad_fn)[0]
+
+
+@cache
+def _unheld() -> int:
+    with torch.inference_mode(False):
+        return _node_references(torch.empty(0, requires_grad=True))
 
 
 class _Edge(torch.autograd.Function):

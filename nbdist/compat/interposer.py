@@ -17,7 +17,7 @@ from nbdist.comm.pending import Launched
 from nbdist.compat import attribution, user_groups
 from nbdist.compat.calls import READERS, Call, tensors_of
 from nbdist.compat.user_groups import UserGroup
-from nbdist.runtime import doorbell, step_timer, waits
+from nbdist.runtime import collective_writes, doorbell, step_timer, waits
 from nbdist.runtime.deadlock import Wait
 from nbdist.runtime.interrupts import shield
 from nbdist.traffic import Label
@@ -33,7 +33,8 @@ def install() -> list[private.Undo]:
 
 
 def _around(read: Any, names: list[str], proceed: Callable[..., Any], args: list[Any]) -> Any:
-    listening.changing(tensors_of(args))
+    listening.changing(tensors := tensors_of(args))
+    collective_writes.announce(tensors)
     position = names.index("process_group")
     group = user_groups.describe(private.unbox_group(args[position]))
     if group is None:

@@ -1,5 +1,6 @@
 """What a remote module does beside returning a result reaches its caller, and the other way."""
 
+import random
 import threading
 import types
 
@@ -22,6 +23,11 @@ class Body(nn.Module):
         super().__init__()
         self.a, self.b, self.act = nn.Linear(4, 5), nn.Linear(5, 4), act
         self.aux, self.kept, self.config = 0.0, [], types.SimpleNamespace(scale=np.ones(1))
+        if act is drawing:
+            self.generators = [torch.Generator(), random.Random(0)]
+            self.generators += np.random.default_rng(0), np.random.RandomState(0)
+        if act is large:
+            self.array, self.tensor = np.zeros(1 << 18), torch.zeros(1 << 19)
 
     def forward(self, x):
         hidden = self.a(x)
@@ -38,7 +44,9 @@ class Net(nn.Module):
         body = self.body
         if body.act is conditioned:
             body.b.condition = self.first(x).sum()
-        out = body(self.first(x)) + body(x)
+        out = body(given := self.first(x)) + body(x)
+        if body.act is reduced_later:
+            dist.all_reduce(given.detach())
         loss = out.square().mean() + body.aux + sum(one.square().mean() for one in body.kept)
         body.kept.clear()
         if body.act in (summed, recurrent):
@@ -80,7 +88,24 @@ def decayed(body, hidden):
     body.b.bias.view(-1).data.add_(0.1)
 
 
+def drawing(body, hidden):
+    first, second, third, fourth = body.generators
+    return hidden * torch.rand(5, generator=first).to(hidden) + sum(
+        one.random() for one in (second, third, fourth)
+    )
+
+
+def large(body, hidden):
+    body.array[-1] += 0.5
+    return hidden * float(body.array[-2:].sum()) + body.tensor[-1].item()
+
+
+def reduced_later(body, hidden):
+    """`Net` gives its input to a collective, before backward."""
+
+
 ACTS = [auxiliary, summed, recurrent, listed, conditioned, configured, assigned, decayed]
+ACTS += [drawing, large, reduced_later]
 
 
 @pytest.mark.parametrize("home", ["ps0", "trainer1"])
@@ -89,6 +114,13 @@ def test_side_effects_match_ddp(cluster, home):
         generator = torch.Generator().manual_seed(10 * number + dist.get_rank())
         x = torch.randn(3, 4, generator=generator).double().to(nbdist.comm.world().device)
         side.model.body.config.scale[0] = number + 1
+        body = side.model.body
+        if body.act is large:
+            body.array[-2] = body.tensor.data[-1] = number
+        if body.act is drawing and number == 1:
+            body.generators[0].manual_seed(dist.get_rank())
+            for one in body.generators[1:]:
+                one.random()
         loss = side.call(x)
         loss.backward()
         side.optimizer.step()
@@ -159,6 +191,73 @@ def test_arguments_are_changed_in_place_and_overlapping_calls_build_on_each_othe
         torch.testing.assert_close(job.state_dict()["0.weight"], start.cpu() / 4)
 
     cluster.call(run)
+
+
+SCALE, SETTINGS, CALLS = 1.0, {"shift": 0}, []
+
+
+class Tuned(nn.Linear):
+    power = 1
+
+    def forward(self, x):
+        return shifted(super().forward(x) * SCALE) ** self.power
+
+
+def shifted(x):
+    return x + SETTINGS["shift"]
+
+
+def counted(body, hidden):
+    CALLS.append(1)
+
+
+IMPORTED = """
+from tests.ps import test_remote_effects as library
+class Reading(torch.nn.Linear):
+    def forward(self, x):
+        return x * library.SCALE
+model = torch.nn.ModuleList([library.Tuned(2, 2), Reading(2, 2)]).to(device)
+nbdist.distribute(model, None, nbdist.Plan(run={"0": "ps0", "1": "ps0"}))
+x = torch.ones(2, device=device)
+"""
+
+
+@pytest.mark.parametrize(
+    ("layer", "name", "values"),
+    [
+        (0, "SCALE", (2.0, 1.0)),
+        (1, "SCALE", (2.0, 1.0)),
+        (0, "SETTINGS['shift']", (1, 0)),
+        (0, "Tuned.power", (2, 1)),
+    ],
+)
+def test_an_imported_variable_must_be_equal_on_the_host(cluster, layer, name, values):
+    cluster.run(IMPORTED + f"before = model[{layer}](x)")
+    change, undo = (f"library.{name} = {value}" for value in values)
+    try:
+        cluster.run(change)
+        with pytest.raises(nbdist.WorkerError, match=rf"{layer} reads \S+{name[:5]}.*Set it there"):
+            cluster.run(f"model[{layer}](x)")
+        cluster.run(f"from tests.ps import test_remote_effects as library; {change}", on="ps0")
+        cluster.run(f"assert not torch.equal(before, model[{layer}](x))")
+    finally:
+        cluster.run(f"from tests.ps import test_remote_effects as library; {undo}", on="*")
+
+
+def test_changes_that_would_stay_on_the_host_are_refused(cluster):
+    def ticking(body, hidden):
+        body.config.ticks.append(1)
+
+    def run(act, message):
+        model = Net(act).to(device := nbdist.comm.world().device)
+        model.body.config.ticks = bytearray()
+        nbdist.distribute(model, None, Plan(run={"body": "ps0"}))
+        with pytest.raises(ps.RemoteError, match=message):
+            model(torch.ones(1, 4, device=device))
+
+    cluster.call(run, counted, r"\S+CALLS")
+    cluster.call(run, ticking, "a bytearray that has changed in place.*Assign a new one")
+    cluster.run("from tests.ps.test_remote_effects import CALLS; CALLS.clear()", on="*")
 
 
 def averaged(body, hidden):

@@ -9,16 +9,18 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from nbdist import ps
 from nbdist._torch import autograd
 from nbdist._torch import ps as private
+from nbdist._torch.tensors import held_next_nodes
 from nbdist.ps import wire
 from nbdist.ps.pinned import upload
-from nbdist.ps.remote import surroundings
+from nbdist.ps.remote import imported, surroundings
 from nbdist.ps.remote.mirror import NO_CHANGES, Changes, Mirror
 from nbdist.ps.remote.replica import Effects, ModuleReplica, describe, receive
+from nbdist.ps.remote.saved import CallTensors
+from nbdist.runtime import collective_writes
 
 if TYPE_CHECKING:
     from nbdist.ps.remote.caller import Caller, Deployment
@@ -51,8 +53,9 @@ class PendingForward:
         finished = [deployment.finished.pop() for _ in range(len(deployment.finished))]
         overlapping = bool(deployment.pending)
         self._reply = deployment.handle.call(
-            ModuleReplica.forward, call.number, call.step, finished, *sent, modes, overlapping
-        )
+            ModuleReplica.forward, call.number, call.step, finished, *sent, modes, overlapping,
+            imported.summarise(deployment.imported_names or ()),
+        )  # fmt: skip
         deployment.pending.append(self)
         call.record("activation", "forward", ":input", sent[1][1], outgoing=True)
         call.record("other", "forward", "", sent[0][1], outgoing=True)
@@ -111,6 +114,7 @@ class _Call:
         self.step = self._prepare()
         self._devices: list[torch.device] = []
         self._feeding: list[bool] = []
+        self._tensors = CallTensors(())
         weakref.finalize(self, deployment.finished.append, number)
 
     def attach(
@@ -119,6 +123,8 @@ class _Call:
         leaves = [*compress(inputs, feeding), *self.deployment.params]
         self._devices, self._feeding = [leaf.device for leaf in leaves], feeding
         with autograd.unintercepted():
+            self._tensors = CallTensors([*inputs, *outputs])
+            collective_writes.subscribe(self._tensors)
             return _Node.apply(self, (outputs, wanted), *leaves)
 
     def take_effects(self, effects: Effects, tensors: Sequence[Tensor], phase: str) -> None:
@@ -133,8 +139,11 @@ class _Call:
             assert owner is not None
             owner.write(deployment.params[number], upload(value, self.here, copy=True))
 
-    def backward(self, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
-        """A parameter's gradient goes straight to its block, unless code here must see it."""
+    def backward(self, grads: Sequence[Tensor | None], held: list[bool]) -> list[Tensor | None]:
+        """A parameter's gradient goes straight to its block, unless code here must see it.
+
+        ``held`` says, for each leaf, whether code holds its node, and so may have hooked that.
+        """
         name, owner, deployment = self.caller.name, self.caller.owner, self.deployment
         params = deployment.params
         if self._prepare() != self.step:
@@ -143,9 +152,10 @@ class _Call:
                 "Run the forward again."
             )
         whole = private.is_whole_backward()
-        staying = [
-            whole and served and private.count_gradient_hooks(param) <= 1  # the job has one
-            for param, served in zip(params, deployment.served, strict=True)
+        rows = zip(params, deployment.served, held[len(held) - len(params) :], strict=True)
+        staying = [  # the job has one hook
+            whole and served and not node_held and private.count_gradient_hooks(param) <= 1
+            for param, served, node_held in rows
         ]
         while deployment.pending:
             deployment.pending[0].finish()
@@ -161,9 +171,11 @@ class _Call:
                 private.keeps_graph(),
                 staying,
                 sent,
+                self._tensors.changed,
             )
             self.record("activation", "backward", ":output", grads, outgoing=True)
             self.record("other", "backward", "", sent[1], outgoing=True)
+            self.record("activation", "backward", ":input", self._tensors.changed, outgoing=True)
             of_inputs, of_params, pushed, effects = reply.result(f"the backward of {name}")
             self.take_effects(effects, receive(effects[0][1], self.here), "backward")
         except BaseException:
@@ -196,6 +208,10 @@ class _Node(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
-        return None, None, *ctx.call.backward(grads)
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                f"{ctx.call.caller.name} runs on {ctx.call.caller.device}, so its backward can't "
+                "be differentiated twice. Drop create_graph=True, or run it on the trainers."
+            )
+        return None, None, *ctx.call.backward(grads, held_next_nodes(ctx))

@@ -12,8 +12,10 @@ from torch import Tensor, nn
 
 from nbdist import comm, ps, runtime
 from nbdist._torch import ps as private
+from nbdist._torch import tracing
 from nbdist.plan import Device
 from nbdist.ps import wire
+from nbdist.ps.remote import contents, imported
 from nbdist.ps.remote.call import PendingForward
 from nbdist.ps.remote.mirror import Changes, Mirror
 from nbdist.ps.remote.replica import ModuleReplica, describe
@@ -60,6 +62,7 @@ class Deployment:
     numbers: Iterator[int] = field(default_factory=itertools.count)
     pending: list[PendingForward] = field(default_factory=list)
     finished: list[int] = field(default_factory=list)
+    imported_names: list[imported.ImportedName] | None = None
 
 
 class Caller:
@@ -75,9 +78,17 @@ class Caller:
         return type(None), ()
 
     def start(self, args: Any, kwargs: Any) -> PendingForward:
+        if tracing.transforms_active() or torch.jit.is_tracing():
+            raise RuntimeError(
+                f"{self.name} runs on {self.device}, where torch.func and torch.jit.trace can't "
+                "follow it. Use torch.autograd.grad(), or run it on the trainers: take it out of "
+                "the plan's run=."
+            )
         close_orphans()
         try:
             deployment, changes = self._up_to_date()
+            if deployment.imported_names is None or changes.outline[0]:
+                deployment.imported_names = self._imported_names(deployment.mirror)
             return PendingForward(self, deployment, changes, args, kwargs)
         except BaseException:
             if self.deployment is not None:
@@ -111,7 +122,19 @@ class Caller:
         self.deployment = new = self._deploy()
         return new, new.mirror.changes(regraph=regraph, quick=True)
 
+    def _imported_names(self, mirror: Mirror) -> list[imported.ImportedName]:
+        hooks = (hook for table in private.hook_tables(self.module) for hook in table.values())
+        staying = set(map(id, contents.objects_in(hooks)))
+        return imported.names_read((o for o in mirror.held() if id(o) not in staying), mirror.has)
+
     def _deploy(self) -> Deployment:
+        for name, param in self.module.named_parameters(self.name):
+            if param.requires_grad and not isinstance(param, nn.Parameter):
+                raise RuntimeError(
+                    f"{name} has been replaced by a plain tensor, as by functional_call(), whose "
+                    f"gradient would not come back from {self.device}. Detach that tensor, or run "
+                    f"{self.name} on the trainers."
+                )
         owner, mirror = self.owner, Mirror(hosting=False)
         mirror.is_served = lambda tensor: bool(owner and owner.key(tensor))
         mirror.root.append(self.module)
@@ -135,6 +158,12 @@ class Caller:
 
 def skeleton_of(module: nn.Module) -> tuple[bytes, list[Tensor]]:
     """The module's own hooks stay with the caller, and run around the remote forward."""
+    for name, one in module.named_modules():
+        if isinstance(one, torch.jit.ScriptModule):
+            raise TypeError(
+                f"{f'its submodule {name}' if name else 'it'} is TorchScript, scripted or traced. "
+                "Use the plain module, or run it on the trainers."
+            )
     return serializer.split(module, emptied=private.hook_tables(module))
 
 

@@ -13,9 +13,7 @@ from torch import Tensor, nn
 
 from nbdist._torch import autograd
 from nbdist._torch import ps as private
-
-SMALL_BYTES = 1 << 20
-"""Arrays and plain tensors up to this size are compared by value."""
+from nbdist.ps.remote import self_pickled
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 Content = dict[Any, Any] | list[Any]
@@ -29,17 +27,26 @@ _NOT_ATTRIBUTES = (vars(nn.Module()).keys() - {"training", "_buffers"}) | {
 
 
 def is_mutable(obj: Any) -> bool:
-    """Objects that pickle themselves in a way of their own, such as loggers, are taken as fixed."""
-    cls = type(obj)
+    """An array is compared at each call, unless it is read-only and so is what it is a view of."""
     if isinstance(obj, np.ndarray):
-        return obj.nbytes <= SMALL_BYTES and not obj.dtype.hasobject
+        return obj.flags.writeable or (isinstance(obj.base, np.ndarray) and is_mutable(obj.base))
+    if isinstance(obj, _FIXED):
+        return False
+    return not pickles_itself(obj) or self_pickled.can_change(obj)
+
+
+def pickles_itself(obj: Any) -> bool:
+    """Whether only its own pickling knows what it holds."""
     if isinstance(obj, _MUTABLE):
-        return True
+        return False
+    cls = type(obj)
     usual = cls.__reduce_ex__ is object.__reduce_ex__ and cls.__reduce__ is object.__reduce__
-    return usual and hasattr(obj, "__dict__") and not isinstance(obj, _FIXED)
+    return not (usual and hasattr(obj, "__dict__"))
 
 
-_MUTABLE = dict, list, set, deque, type, types.FunctionType, types.SimpleNamespace, nn.Module
+_MUTABLE = (
+    dict, list, set, deque, type, types.FunctionType, types.SimpleNamespace, nn.Module, np.ndarray,
+)  # fmt: skip
 _FIXED = Tensor, tuple, types.ModuleType, staticmethod, classmethod
 
 
@@ -54,13 +61,29 @@ def read(obj: Any) -> Content:
         return dict(_variables(obj))
     if isinstance(obj, type):
         return {name: one for name, one in vars(obj).items() if _is_member(name, one)}
-    return [obj.tobytes()] if isinstance(obj, np.ndarray) else dict(vars(obj))
+    if isinstance(obj, np.ndarray):
+        return list(obj.flat) if obj.dtype.hasobject else [obj.tobytes()]
+    return self_pickled.fingerprints(obj) if pickles_itself(obj) else dict(vars(obj))
+
+
+def items_to_send(obj: Any, old: Content, new: list[Any]) -> list[Any]:
+    """What `write` takes to turn a twin's ``old`` items into the ``new``."""
+    if not pickles_itself(obj):
+        return new
+    if old[0] != new[0]:
+        raise self_pickled.unsendable(obj)
+    return [self_pickled.parts(obj).state]
 
 
 def write(obj: Any, content: Content, removed: Iterable[Any]) -> None:
     """Set these parts, or replace all items."""
-    if isinstance(obj, np.ndarray):
+    if isinstance(obj, np.ndarray) and obj.dtype.hasobject:
+        for index, item in zip(np.ndindex(obj.shape), content, strict=True):
+            obj[index] = item
+    elif isinstance(obj, np.ndarray):
         obj[...] = np.frombuffer(content[0], obj.dtype).reshape(obj.shape)
+    elif pickles_itself(obj):
+        self_pickled.set_state(obj, content[0])
     elif isinstance(content, list):
         obj.clear()
         if isinstance(obj, dict):
@@ -148,7 +171,7 @@ def _is_member(name: str, value: Any) -> bool:
 def _variables(function: types.FunctionType) -> Iterator[tuple[str | int, Any]]:
     """Globals by name, and the closure's by number."""
     table = function.__globals__
-    yield from ((name, table[name]) for name in _global_names(function.__code__) if name in table)
+    yield from ((name, table[name]) for name in global_names(function.__code__) if name in table)
     for number, cell in enumerate(function.__closure__ or ()):
         try:
             yield number, cell.cell_contents
@@ -157,7 +180,7 @@ def _variables(function: types.FunctionType) -> Iterator[tuple[str | int, Any]]:
 
 
 @lru_cache(maxsize=4096)
-def _global_names(code: types.CodeType) -> frozenset[str]:
+def global_names(code: types.CodeType) -> frozenset[str]:
     own = (one.argval for one in dis.get_instructions(code) if one.opname.endswith("_GLOBAL"))
-    inner = (_global_names(const) for const in code.co_consts if isinstance(const, types.CodeType))
+    inner = (global_names(const) for const in code.co_consts if isinstance(const, types.CodeType))
     return frozenset(own).union(*inner)

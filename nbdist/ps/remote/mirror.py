@@ -8,7 +8,8 @@ list over there appends to the caller's own list.
 
 import itertools
 from collections import ChainMap
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -68,6 +69,15 @@ class Mirror:
     def join(self, stream: bytes, tensors: Sequence[Tensor]) -> Any:
         return self._joiner(stream, tensors).load()
 
+    def has(self, obj: Any) -> bool:
+        return id(obj) in self._object_keys
+
+    def held(self) -> Iterator[Any]:
+        """What the mirrored objects hold, and their classes. What only code holds is left out."""
+        for key, content in self._contents.items():
+            if not isinstance(obj := self._objects[key], type | FunctionType):
+                yield from contents.reached_from(obj, content)
+
     def has_changes(self) -> bool:
         return bool(self._edits(()) or self._in_graphs() or self._changed_tensors(quick=True))
 
@@ -104,6 +114,8 @@ class Mirror:
             if isinstance(known := self._contents[key], dict):  # its own edits are still to send
                 kept = {name: one for name, one in known.items() if name not in removed}
                 content = kept | content
+            elif contents.pickles_itself(self._objects[key]):
+                content = contents.read(self._objects[key])
             self._contents[key] = content
         self._forget(dropped)
         self._adopt(new, buffers)
@@ -128,7 +140,7 @@ class Mirror:
             new = contents.read(obj := self._objects[key])
             if isinstance(new, list):
                 if not contents.is_unchanged(old, new) or holds_resent(new):
-                    edits[key] = new, []
+                    edits[key] = contents.items_to_send(obj, old, new), []
             elif not contents.is_unchanged(old, new) or holds_resent(new.values()):
                 assert isinstance(old, dict)
                 differing = [
@@ -221,14 +233,15 @@ class Mirror:
         for key, obj in new.items():
             self._objects[key] = obj
             if not isinstance(obj, Tensor):
-                self._object_keys[id(obj)], self._contents[key] = key, contents.read(obj)
+                if contents.is_mutable(obj):  # one may unpickle as something else
+                    self._object_keys[id(obj)], self._contents[key] = key, contents.read(obj)
                 continue
             self._tensor_keys[id(obj)] = key
             if self.is_served(obj):
                 self._records[key] = _TensorRecord(None, None)
                 continue
-            small = obj.layout is torch.strided and obj.nbytes <= contents.SMALL_BYTES
-            by_value = key in buffers or small or isinstance(obj, nn.Parameter)
+            dense = obj.layout is torch.strided
+            by_value = key in buffers or dense or isinstance(obj, nn.Parameter)
             self._remember(key, obj, by_value and self._outer is None)
 
     def _remember(self, key: int, tensor: Tensor, by_value: bool) -> None:

@@ -13,8 +13,9 @@ from nbdist._torch import autograd
 from nbdist.ps import server
 from nbdist.ps.dense.block import HostedBlock
 from nbdist.ps.pinned import upload
-from nbdist.ps.remote import surroundings, weights
+from nbdist.ps.remote import imported, surroundings, weights
 from nbdist.ps.remote.mirror import Mirror, Outline
+from nbdist.ps.remote.saved import CallTensors
 from nbdist.ps.remote.surroundings import Printed
 
 Described = list[tuple[Tensor, bool, bool]]
@@ -40,6 +41,7 @@ class _HeldGraph(NamedTuple):
     outputs: list[GradientEdge | None]
     """Not the tensors, which a later call may change in place."""
     devices: list[torch.device]
+    tensors: CallTensors
 
 
 class ModuleReplica:
@@ -83,6 +85,7 @@ class ModuleReplica:
         arguments: Sent,
         modes: tuple[bool, Sequence[bool], str | None, bool, Sequence[torch.dtype | None]],
         overlapping: bool,
+        variables: imported.Summaries,
     ) -> tuple[Effects, Sent, tuple[bytes, Described], list[bool]]:
         """The effects, the changes to the arguments, the result, and which inputs they depend on.
 
@@ -90,6 +93,7 @@ class ModuleReplica:
         the caller has not had the reply to its last call.
         """
         grad_enabled, trainable, autocast, replaying, dtypes = modes
+        imported.check(self._name, variables, changed=False)
         for number in finished:
             self._graphs.pop(number, None)
         if not overlapping:
@@ -111,6 +115,7 @@ class ModuleReplica:
             dtype = getattr(torch, autocast) if autocast else None
             with torch.autocast(self._device.type, dtype, enabled=autocast is not None):
                 result = self._mirror.root[0].forward(*given.root[0], **dict(given.root[1]))
+        imported.check(self._name, variables, changed=True)
         if before is not None and not torch.equal(before, self._random_state()):
             raise RuntimeError(
                 "This remote module draws random numbers, which checkpointing on the trainer "
@@ -122,7 +127,8 @@ class ModuleReplica:
             outputs = [*own.tensors, *of_arguments.tensors, *results]
             if grad_enabled and any(output.requires_grad for output in outputs):
                 edges = [get_gradient_edge(t) if t.requires_grad else None for t in outputs]
-                self._graphs[call] = _HeldGraph(step, inputs, edges, [t.device for t in outputs])
+                devices, saved = [t.device for t in outputs], CallTensors([*copies, *outputs])
+                self._graphs[call] = _HeldGraph(step, inputs, edges, devices, saved)
             return (
                 self._effects((own.outline, describe(own.tensors, self._device)), printed),
                 (of_arguments.outline, describe(of_arguments.tensors, self._device)),
@@ -137,6 +143,7 @@ class ModuleReplica:
         keep: bool,
         staying: Sequence[bool],
         changes: Sent,
+        overwritten: dict[int, Tensor],
     ) -> tuple[list[Tensor | None], list[Tensor | None], list[int], Effects]:
         """The inputs' and the parameters' gradients, and which ``staying`` ones were pushed."""
         self._mirror.apply(changes[0], receive(changes[1], self._device))
@@ -146,6 +153,7 @@ class ModuleReplica:
                 "Trying to backward through the graph of a remote module a second time. Pass "
                 "retain_graph=True to the first backward."
             )
+        graph.tensors.write(overwritten)
         rows = zip(graph.outputs, grads, graph.devices, strict=True)
         used = [(edge, upload(grad, device)) for edge, grad, device in rows if grad is not None]
         try:
