@@ -52,6 +52,8 @@ class Request(NamedTuple):
     mine: bool
     notes: list[Any] | None
     """Each trainer's note if all of them made this request, else None."""
+    asker: int = 0
+    """The lowest rank that made it."""
 
 
 class _Message(NamedTuple):
@@ -221,7 +223,9 @@ def _exchange(own: _Message) -> Any:
         answer = None
         for service, args in dict.fromkeys(m[1:3] for m in messages if m.priority == first):
             mine = (service, args) == own[1:3]
-            result = state.services[service](Request(args, mine, notes if unanimous else None))
+            asker = next(rank for rank, m in enumerate(messages) if m[1:3] == (service, args))
+            request = Request(args, mine, notes if unanimous else None, asker)
+            result = state.services[service](request)
             answer = result if mine else answer
         if own.priority == Priority.AMONG and own.args in met:
             return notes

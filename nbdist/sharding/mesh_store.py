@@ -144,6 +144,7 @@ class MeshStore(Store):
 
     def read_once(self, slot: Slot) -> Tensor:
         stored = self._gather_value.request(slot.index, self.rank, what=f"gathering {slot.name}")
+        self._read_alone.add(slot.name)
         written = self.writes.values.get(slot)
         return stored if written is None else stored.copy_(overwritten(slot, stored, written))
 
@@ -152,7 +153,10 @@ class MeshStore(Store):
         if slot in self.shards:
             with self._lock:
                 bucket = self.buckets.for_whole(slot.name, cast)
-                self._scheduler.use(self._use(bucket), needed=False)
+                if slot.name in self._read_alone and not self._unsharded.pinned:
+                    self._unshard(bucket, slot)
+                else:
+                    self._scheduler.use(self._use(bucket), needed=False)
 
     def tile(self, slot: Slot) -> Tensor:
         """The value gathered along the data axes, which a data axis must shard."""
@@ -269,6 +273,7 @@ class MeshStore(Store):
     def exposed(self, optimizer: Optimizer, wholes: Mapping[Slot, LocalShard]) -> Iterator[None]:
         """See `LocalShards.exposed`."""
         self.writes.flush()
+        self._read_alone.clear()
         self.gatherer.free_all()
         with self.shards.exposed(optimizer, wholes):
             yield
@@ -308,6 +313,8 @@ class MeshStore(Store):
             devices = {slot.name: slot.param.device.type for slot in self.slots}
         self.buckets = Buckets(self.mesh, params, devices, self._state.plan)
         self.gatherer = Gatherer(self.buckets, self.shards, self.rank, self._unsharded)
+        self._read_alone: set[str] = set()
+        """The others have no copy of these, so this trainer's does not spare it their gathers."""
         self.reducer = Reducer(self.buckets, self.slots, self.shards, self.rank)
         self._scheduler.attach(
             self._state.uid, Collectives(self.gatherer, self.reducer, self.writes)
@@ -364,8 +371,23 @@ class MeshStore(Store):
         return state.phase, state.mode
 
     def _serve_gather(self, request: Request) -> None:
+        """Outside a pass all keep the same buckets, so that the same code needs the same gathers.
+
+        Otherwise one trainer would later go on into a collective on GPUs, where it can't serve.
+        """
         self._unscheduled_bytes = 0
-        (self.gatherer.fetch if request.mine else self.gatherer.serve)(*request.args)
+        bucket, phase = request.args
+        idle = self._state.phase is None and not self._scheduler.in_pass
+        if idle:
+            for held in self._scheduler.reports[request.asker].windows.get(self._state.uid, ()):
+                if held in self.gatherer.window:
+                    self.gatherer.wait(held)  # so that all free the same one
+        (self.gatherer.fetch if request.mine or idle else self.gatherer.serve)(bucket, phase)
+        if request.notes is not None:
+            if self._read_alone:
+                self._read_alone.difference_update(self.buckets.gathers[bucket])
+        elif request.mine and phase == "other":
+            self._read_alone.update(self.buckets.gathers[bucket])
 
     def _serve_reduce(self, request: Request) -> None:
         """At this priority the coordinator has launched the reductions that are ready."""

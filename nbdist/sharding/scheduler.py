@@ -132,6 +132,8 @@ class Scheduler:
         self._replays: dict[Hashable, _Replay] = {}
         self._pass, self._standing = _Replay(self._jobs), _Replay(self._jobs)
         self.last_use: Action | None = None
+        self.reports: Sequence[Progress] = ()
+        """Those of the latest exchange."""
         self.in_pass = False
         """Whether this trainer is still in the pass that the last exchange began or continued."""
 
@@ -198,6 +200,7 @@ class Scheduler:
         )
 
     def catch_up(self, reports: Sequence[Progress], backward_ended: bool) -> None:
+        self.reports = reports
         self._pass.collect([report.events for report in reports])
         self._standing.collect([report.standing_events for report in reports])
         self._standing.play(max(report.standing_position for report in reports))
