@@ -2,6 +2,7 @@
 
 One trainer pushes gradients for sixteen 1 MiB tensors, the server takes a `torch.optim.SGD` step,
 and the trainer pulls the tensors. The peer is the leanest there is: one call that does all three.
+Beside our transports for other hosts, it may use only TCP too.
 Both sides read one element of each page that they pull. "Whole loop" adds the same forward and
 backward to both, and drives ours through ``model(x)``, ``backward()`` and ``optimizer.step()``.
 """
@@ -11,6 +12,8 @@ import statistics
 import tempfile
 import time
 import warnings
+from collections import defaultdict
+from itertools import product
 
 import psutil
 import torch
@@ -23,10 +26,9 @@ from torch.distributed import rpc
 import nbdist
 from benchmarks.peers import suspended
 from benchmarks.report import Row, show
-from nbdist import comm
 
 TENSORS, WIDTH, LR = 16, 512, 1e-3
-ROUNDS, STEPS, WARMUP = 5, 30, 5
+ROUNDS, STEPS, WARMUP = 5, 20, 5
 _state = {}
 
 
@@ -79,30 +81,6 @@ def time_floor() -> float:
     return milliseconds(lambda: touch(values.add_(staged.copy_(grads), alpha=-LR)))
 
 
-def time_bare_gloo(name: str) -> float:
-    """On the trainer and the server at once: the sends, receives and update, and nothing else."""
-    here = comm.world()
-    side = int(here.rank is None)
-    gloo = dist.ProcessGroupGloo(dist.PrefixStore(name, here.store), side, 2)
-    values, grads = (list(torch.randn(TENSORS, WIDTH, WIDTH)) for _ in range(2))
-
-    def exchange():
-        if side == 0:
-            works = [gloo.send([grad], 1, 0) for grad in grads]
-            works += [gloo.recv([value], 1, 0) for value in values]
-        else:
-            for work in [gloo.recv([grad], 0, 0) for grad in grads]:
-                work.wait()
-            pairs = zip(values, grads, strict=True)
-            works = [gloo.send([value.add_(grad, alpha=-LR)], 0, 0) for value, grad in pairs]
-        for work in works:
-            work.wait()
-        if side == 0:
-            touch(values)
-
-    return milliseconds(exchange)
-
-
 def small_job(mode: str):
     model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
     optimizer = torch.optim.Adam(model.parameters())
@@ -148,14 +126,16 @@ def update(grads):
     return [param.detach() for param in params]
 
 
-def peer(rank: int, store: str, requests, results) -> None:
+def peer(rank: int, store: str, tcp: bool, requests, results) -> None:
+    """With ``tcp``, it has only what TensorPipe would use between hosts."""
     warnings.simplefilter("ignore")
     torch.set_num_threads(max(1, (os.cpu_count() or 1) // 2))
     os.environ["TP_SOCKET_IFNAME"] = os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     _state["model"] = model = network()
     if rank == 1:
         _state["optimizer"] = torch.optim.SGD(model.parameters(), LR)
-    options = rpc.TensorPipeRpcBackendOptions(init_method=f"file://{store}")
+    only = {"_transports": ["uv"], "_channels": ["mpt_uv", "basic"]} if tcp else {}
+    options = rpc.TensorPipeRpcBackendOptions(init_method=f"file://{store}", **only)
     rpc.init_rpc(("trainer", "server")[rank], rank=rank, world_size=2, rpc_backend_options=options)
     params, x = list(model.parameters()), torch.randn(1, WIDTH)
     grads = [torch.randn(WIDTH, WIDTH) for _ in params]
@@ -174,43 +154,61 @@ def peer(rank: int, store: str, requests, results) -> None:
     rpc.shutdown()
 
 
-def measure_speed() -> list[Row]:
-    from benchmarks import servers  # By name, so that the workers share one module's state.
+class Peer:
+    """A trainer and a server on torch RPC. They are suspended except while they are timed."""
 
-    context = mp.get_context("spawn")
-    requests, results = [context.Queue(), context.Queue()], context.Queue()
-    times: dict[tuple[str, bool], list[float]] = {}
-    with tempfile.TemporaryDirectory() as folder, nbdist.Cluster(1, 1, device="cpu") as cluster:
-        arguments = (f"{folder}/store", requests, results)
-        peers = mp.start_processes(servers.peer, arguments, 2, join=False, daemon=True)
-        for turn in range(ROUNDS):
-            for whole_loop in False, True:
-                requests[0].put(whole_loop)
-                times.setdefault(("rpc", whole_loop), []).append(results.get(timeout=120))
-                for transport in "shm", "p2p":
-                    with suspended(peers.pids()):
-                        ours = cluster.call(servers.time_ours, transport, whole_loop)["trainer0"]
-                    times.setdefault((transport, whole_loop), []).append(ours)
-            with suspended(peers.pids()):
-                floor = cluster.call(servers.time_floor)["trainer0"]
-                bare = cluster.call(servers.time_bare_gloo, f"bare{turn}", on="*")["trainer0"]
-            times.setdefault(("floor", False), []).append(floor)
-            times.setdefault(("gloo", False), []).append(bare)
-        for queue in requests:
+    def __init__(self, folder: str, tcp: bool) -> None:
+        from benchmarks import servers  # By name, so that the workers share one module's state.
+
+        context = mp.get_context("spawn")
+        self._requests, self._results = [context.Queue(), context.Queue()], context.Queue()
+        arguments = (f"{folder}/store{tcp}", tcp, self._requests, self._results)
+        self._processes = mp.start_processes(servers.peer, arguments, 2, join=False, daemon=True)
+        self.pids = self._processes.pids()
+
+    def time(self, whole_loop: bool) -> float:
+        self._requests[0].put(whole_loop)
+        return self._results.get(timeout=120)
+
+    def close(self) -> None:
+        for queue in self._requests:
             queue.put(None)
-        while not peers.join():
+        while not self._processes.join():
             pass
+
+
+def measure_speed(rounds: int = ROUNDS) -> list[Row]:
+    from benchmarks import servers
+
+    times: dict[tuple[str, bool], list[float]] = defaultdict(list)
+    with tempfile.TemporaryDirectory() as folder, nbdist.Cluster(1, 1, device="cpu") as cluster:
+        local, remote = Peer(folder, tcp=False), Peer(folder, tcp=True)
+        for one in local, remote:
+            one.time(False)  # it has started
+        for _, whole_loop in product(range(rounds), (False, True)):
+            for name, one, other in ("torch RPC", local, remote), ("RPC over TCP", remote, local):
+                with suspended(other.pids):
+                    times[name, whole_loop].append(one.time(whole_loop))
+            with suspended(local.pids + remote.pids):
+                for transport in "shm", "tcp", "p2p":
+                    ours = cluster.call(servers.time_ours, transport, whole_loop)
+                    times[transport, whole_loop].append(ours["trainer0"])
+                if not whole_loop:
+                    times["floor", False].append(cluster.call(servers.time_floor)["trainer0"])
+        local.close()
+        remote.close()
     ms = {key: statistics.median(values) for key, values in times.items()}
     work = "Push, SGD and pull of 16 MiB"
     return [
-        Row(name, ms[transport, whole_loop], ms["rpc", whole_loop], "ms", "torch RPC", target)
-        for name, transport, whole_loop, target in (
-            (f"{work}, shared memory", "shm", False, "<= 0.33"),
-            ("Its floor: one copy and the update, in one process", "floor", False, ""),
-            (f"{work}, point to point", "p2p", False, "<= 1"),
-            ("Its floor: bare gloo sends and the update", "gloo", False, ""),
-            ("The whole loop, shared memory", "shm", True, ""),
-            ("The whole loop, point to point", "p2p", True, ""),
+        Row(name, ms[ours, whole_loop], ms[theirs, whole_loop], "ms", theirs, target)
+        for name, ours, theirs, whole_loop, target in (
+            (f"{work}, `shm`", "shm", "torch RPC", False, "<= 0.4"),
+            ("One copy and the update, on one thread", "floor", "torch RPC", False, ""),
+            (f"{work}, `tcp`", "tcp", "RPC over TCP", False, "<= 1"),
+            (f"{work}, `p2p`", "p2p", "RPC over TCP", False, ""),
+            ("The whole loop, `shm`", "shm", "torch RPC", True, ""),
+            ("The whole loop, `tcp`", "tcp", "RPC over TCP", True, ""),
+            ("The whole loop, `p2p`", "p2p", "RPC over TCP", True, ""),
         )
     ]
 

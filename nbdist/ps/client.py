@@ -103,6 +103,10 @@ class Handle:
         if sent is not None:
             self.record(sent, size, outgoing=True)
 
+    def reserve(self, specs: list[wire.Spec]) -> list[Any]:
+        """Tensors in the transport's own memory, if it has any, to fill and send as one message."""
+        return self._connection.pipe.reserve(specs)
+
     def sync(self) -> "Reply":
         """Answered once the host has run everything that this worker sent before."""
         return self.call("<sync>")

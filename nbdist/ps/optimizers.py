@@ -121,6 +121,11 @@ _KNOWN: dict[Any, Reach] = {
 }
 
 
+def is_stock(cls: type) -> bool:
+    """Whether it is one of PyTorch's own, which keep all that changes in each parameter's state."""
+    return cls in _KNOWN
+
+
 def reach(optimizer: optim.Optimizer) -> Reach:
     """How far the update of one element looks.
 

@@ -2,8 +2,10 @@
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
+
+from torch import Tensor
 
 from nbdist import comm
 from nbdist.ps import wire
@@ -44,6 +46,11 @@ class Pipe:
             for fd in fds:
                 os.close(fd)
         return header, lambda: serializer.join(plain, tensors)
+
+    def reserve(self, specs: Sequence[wire.Spec]) -> list[Tensor]:
+        """See `Transport.reserve`."""
+        with comm.shield(), self._lock:
+            return self._transport.reserve(specs)
 
     def trim(self) -> None:
         with self._lock:

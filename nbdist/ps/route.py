@@ -8,11 +8,13 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from nbdist.plan import Block
 from nbdist.ps import wire
 from nbdist.ps.client import Handle, Reply, Tag
+from nbdist.ps.copier import HostCopies
 from nbdist.ps.pinned import Download
 from nbdist.ps.wire import Method
 
@@ -22,42 +24,69 @@ Request = tuple[Any, ...]
 """A part's key, a method of it, and that method's arguments. The method travels as its name."""
 
 
+class _Bucket:
+    """The requests of one message, and the copies that must end before it leaves."""
+
+    def __init__(self) -> None:
+        self.requests: list[Request] = []
+        self.bytes = 0
+        self.download, self.copies = Download(), HostCopies()
+        self.layout: list[wire.Spec] = []
+        """Of the gradients so far."""
+        self.places: list[Tensor] = []
+        """In the transport's memory, for the gradients that are expected."""
+
+
 class Route:
     """Requests wait here until they fill a bucket, or an answer is needed.
 
     A GPU tensor starts for pinned memory at once. Its bucket is sent when the next one is full, so
     that the GPU has a bucket's work to do while the host waits for the copy and sends it.
+
+    Backward fills the same buckets at every step. So a bucket that begins as one did before is laid
+    out like it in the transport's memory, and each gradient goes there as it comes.
     """
 
     def __init__(self, handle: Handle) -> None:
         self.handle = handle
-        self._requests: list[Request] = []
-        self._bytes, self._download = 0, Download()
-        self._full: deque[tuple[list[Request], Download]] = deque()
+        self.layouts: dict[str, list[wire.Spec]] = {}
+        """The gradients that a bucket had last time, by the key of the first."""
+        self._open = _Bucket()
+        self._full: deque[_Bucket] = deque()
+
+    def push(self, key: str, grad: Tensor, dtype: torch.dtype, cleared: bool) -> int:
+        """`tell` a block of a dense gradient on the CPU, cast to ``dtype``. Returns its bytes."""
+        bucket = self._open
+        if not (position := len(bucket.layout)):
+            last, self.layouts[key] = self.layouts.get(key), bucket.layout
+            bucket.places = self.handle.reserve(last) if last else []
+        place = bucket.places[position] if position < len(bucket.places) else None
+        if place is not None and place.shape == grad.shape and place.dtype is dtype:
+            bucket.copies.start(place, grad)
+        else:
+            place, bucket.places = grad.to(dtype), []
+        bucket.layout.append(wire.spec_of(place))
+        self._add((key, "push", place, cleared), size := place.nbytes)
+        return size
 
     def tell(self, request: Request, size: int = 0) -> None:
         """The tensors in ``request``, of ``size`` bytes, must not be changed afterwards."""
         key, method, *args = request
         if size:
-            args = [
-                self._download.copy(one) if isinstance(one, Tensor) and not one.is_sparse else one
-                for one in args
-            ]
-        self._requests.append((key, method.__name__, *args))
-        self._bytes += size
-        if self._bytes >= BUCKET_BYTES:
-            self.flush(keep=self._download.pending)
+            copy = self._open.download.copy
+            args = [copy(x) if isinstance(x, Tensor) and not x.is_sparse else x for x in args]
+        self._add((key, method.__name__, *args), size)
 
     def flush(self, keep: int = 0) -> None:
         """Send all buckets but the last ``keep``."""
-        if self._requests:
-            bucket = self._requests, self._download
-            self._requests, self._bytes, self._download = [], 0, Download()
+        if self._open.requests:
+            bucket, self._open = self._open, _Bucket()
             self._full.append(bucket)
         while len(self._full) > keep:
-            requests, download = self._full.popleft()
-            download.wait()
-            self.handle.post("tell", requests)
+            bucket = self._full.popleft()
+            bucket.download.wait()
+            bucket.copies.wait()
+            self.handle.post("tell", bucket.requests)
 
     def ask(self, requests: list[Request]) -> Reply:
         self.flush()
@@ -69,6 +98,13 @@ class Route:
         """Answered once the worker has taken all that this trainer told it."""
         self.flush()
         return self.handle.sync()
+
+    def _add(self, request: Request, size: int) -> None:
+        bucket = self._open
+        bucket.requests.append(request)
+        bucket.bytes += size
+        if bucket.bytes >= BUCKET_BYTES:
+            self.flush(keep=bucket.download.pending)
 
 
 class Part(NamedTuple):
@@ -85,6 +121,9 @@ class Part(NamedTuple):
         size = wire.nbytes(args)
         self.route.tell((self.key, operation, *args), size)
         self.record(kind, phase, size, outgoing=True)
+
+    def push(self, grad: Tensor, dtype: torch.dtype, cleared: bool) -> None:
+        self.record("gradient", "backward", self.route.push(self.key, grad, dtype, cleared), True)
 
     def record(self, kind: str, phase: str, size: int, outgoing: bool, wait: float = 0.0) -> None:
         tag = Tag(kind, phase, self.name)

@@ -1,7 +1,7 @@
 """One tensor with an optimizer of its own."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from nbdist._torch.comm import local_bytes
 from nbdist._torch.ps import bare_step
 from nbdist.ps.optimizer_copies import load_code
-from nbdist.ps.optimizers import ATTRIBUTES, CODE, Recipe, for_device, guard
+from nbdist.ps.optimizers import ATTRIBUTES, CODE, Recipe, for_device, guard, is_stock
 
 Options = tuple[Mapping[str, Any], Mapping[str, Any]]
 """A group's hyperparameters, and the optimizer's `settings`."""
@@ -24,7 +24,7 @@ class Unit:
     ) -> None:
         self.value, self._name = value, name
         self._param = nn.Parameter(value, value.is_floating_point() or value.is_complex())
-        self._recipe = recipe
+        self._recipe, self.stock = recipe, recipe is not None and is_stock(recipe.cls)
         self._optimizer: torch.optim.Optimizer | None = None
         self._options: Options = {}, {}
         self._state: dict[str, Any] = {}
@@ -54,6 +54,33 @@ class Unit:
         if self._param.data_ptr() != self.value.data_ptr():  # it assigned to .data
             self.value.copy_(self._param.detach())
             self._param.data = self.value
+
+    def kind(self) -> Hashable | None:
+        """Units of one kind may `step_together`. A user's optimizer may count its calls: None."""
+        if self._optimizer is None or not self.stock:
+            return None
+        # A fused SGD wants all of its tensors to have momentum, or none.
+        return type(self._optimizer), self.value.device, bool(self.state)
+
+    @staticmethod
+    def step_together(units: Sequence["Unit"], grads: Sequence[Tensor], options: Options) -> None:
+        """One call of the first unit's optimizer, which borrows the others' tensors and state."""
+        optimizer, own = units[0]._configure(options), units[0]._param
+        group = optimizer.param_groups[0]
+        group["params"] = params = [one._param for one in units]
+        try:
+            for one, param, grad in zip(units, params, grads, strict=True):
+                assert one._optimizer is not None
+                param.grad = grad
+                if param is not own:
+                    optimizer.state[param] = one._optimizer.state[param]
+            bare_step(optimizer)
+        finally:
+            group["params"] = [own]
+            for param in params:
+                param.grad = None
+                if param is not own:
+                    optimizer.state.pop(param, None)
 
     def _configure(self, options: Options) -> torch.optim.Optimizer:
         """Pass on only what the user changed: an optimizer may count its steps in its group."""

@@ -26,7 +26,7 @@ def step():
 VALUES = "torch.cat(list(job.state_dict().values())).unique().tolist(), job.step"
 
 
-@pytest.mark.parametrize("transport", ["shm", "p2p"])
+@pytest.mark.parametrize("transport", ["shm", "tcp", "p2p"])
 def test_an_interrupted_update_is_on_all_blocks_or_on_none(cluster, transport):
     rng = random.Random(0)
     with using(cluster, transport):
@@ -88,7 +88,7 @@ def test_running_the_cell_again_frees_the_old_blocks(cluster):
     assert cluster.call(blocks, on="ps0") == {"ps0": [["0", "1", "3"]]}
 
 
-@pytest.mark.parametrize("transport", ["shm", "p2p"])
+@pytest.mark.parametrize("transport", ["shm", "tcp", "p2p"])
 def test_a_lost_connection_names_the_server_and_its_tensors(cluster, transport):
     def cut():
         for entry in list(server._server().objects.values()):

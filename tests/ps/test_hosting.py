@@ -45,7 +45,7 @@ class Box:
         return self.loan
 
 
-@pytest.fixture(params=["shm", "p2p"])
+@pytest.fixture(params=["shm", "tcp", "p2p"])
 def linked(cluster, request):
     with using(cluster, request.param):
         yield cluster

@@ -9,7 +9,7 @@ mode the value can't change while a trainer is using it.
 
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -34,6 +34,15 @@ class BlockOperation(NamedTuple):
     name: str
     args: tuple[Any, ...] = ()
     done: Callable[[Any], None] | None = None
+
+
+class DueUpdate(NamedTuple):
+    block: "HostedBlock"
+    rank: int
+    kind: Hashable
+    grad: Tensor
+    factor: float
+    options: unit.Options
 
 
 @dataclass
@@ -85,23 +94,57 @@ class HostedBlock:
             idle, self._running = not self._running, True
         return idle
 
-    def run(self, hand_over: Callable[[Callable[[], None]], None] | None = None) -> None:
-        """Run what is ready. With ``hand_over``, leave that to it from the first update on."""
-        while True:
-            with self._lock:
-                ready = self._next()
-                if ready is None:
-                    self._running = False
-                    return
-                rank, operation = ready
-                if hand_over is not None and self._is_heavy(operation):
-                    break
-                members = self._lane(rank).members if operation.name in JOINT else [rank]
-                batch = [self._queues[member].popleft() for member in members]
-                self._may_be_ready.update(members)
+    def run_at_once(self, rank: int, name: str, args: Sequence[Any]) -> bool:
+        """Skip the queue, if it would make no difference to an operation that has no result."""
+        with self._lock:
+            if self._running or self._queues[rank] or self._error is not None:
+                return False
+            if name in JOINT:
+                if name == "update" or len(self._queues) > 1:
+                    return False
+                args = ([args],)
+            try:
+                with self._changing:
+                    getattr(self, name)(rank, *args)
+            except Exception as error:
+                self._error = noted(error, self.name)
+        return True
+
+    def run(self, light: bool = False) -> bool:
+        """Run what is ready; if ``light``, only up to an update. True if it must be run again."""
+        while (taken := self._take(light)) is not None:
+            if not taken[1]:
+                return True
+            self._perform(*taken)
+            del taken
+        return False
+
+    def run_to_update(self) -> DueUpdate | None:
+        """Run what is ready, up to an update that can share a call of the optimizer with others.
+
+        The caller makes that one, calls `updated`, and must then run the block again.
+        """
+        while (taken := self._take(light=False)) is not None:
+            rank, batch = taken
+            first, lane = batch[0], self._lane(rank)
+            if (
+                first.name == "update"
+                and not (self._error or self._writes or lane.grad is None or lane.grad.is_sparse)
+                and all(one.name == "update" and one.args[:2] == first.args[:2] for one in batch)
+                and (kind := self.unit.kind()) is not None
+            ):
+                return DueUpdate(self, rank, kind, lane.grad, *first.args[1:])
             self._perform(rank, batch)
-            del ready, operation, batch
-        hand_over(self.run)
+            del taken, batch, first
+        return None
+
+    def updated(self, rank: int, error: Exception | None = None) -> None:
+        self._cast, self._error = None, error
+        if error is None:
+            if not self.sync:
+                self._staleness[rank][self.updates - self._seen[rank]] += 1
+                self._seen[rank] += 1
+            self.updates += 1
 
     def cancel_joint(self) -> None:
         """After a failure: drop the joint operations that some trainer will never queue."""
@@ -121,6 +164,21 @@ class HostedBlock:
                 "gradient": unit.held_bytes([lane.grad for lane in self._lanes]),
                 "optimizer": unit.held_bytes(self.unit.state),
             }
+
+    def _take(self, light: bool) -> tuple[int, list[BlockOperation]] | None:
+        """A rank and its next operation, with the other members' if joint; none if too heavy."""
+        with self._lock:
+            if (ready := self._next()) is None:
+                self._running = False
+                return None
+            rank, operation = ready
+            if light and self._is_heavy(operation):
+                return rank, []
+            if operation.name not in JOINT:
+                return rank, [self._queues[rank].popleft()]
+            members = self._lane(rank).members
+            self._may_be_ready.update(members)
+            return rank, [self._queues[member].popleft() for member in members]
 
     def _next(self) -> tuple[int, BlockOperation] | None:
         """Changes go before reads, so that an async read sees every step that has returned."""
@@ -163,9 +221,7 @@ class HostedBlock:
             with self._changing:
                 result = getattr(self, name)(rank, *args)
         except Exception as error:
-            if error is not self._error:
-                error.add_note(f"This happened in the block of {self.name}.")
-            result = error
+            result = error if error is self._error else noted(error, self.name)
             if done is None:
                 self._error = error
         if done is not None:
@@ -210,10 +266,7 @@ class HostedBlock:
             )
             self._cast = None
             self.unit.step(lane.grad, options)
-            if not self.sync:
-                self._staleness[rank][self.updates - self._seen[rank]] += 1
-                self._seen[rank] += 1
-            self.updates += 1
+            self.updated(rank)
         if differing:
             raise differing_error(differing)
 
@@ -239,7 +292,8 @@ class HostedBlock:
             if len(lane.cleared) == len(lane.members):
                 lane.grad = None
         key = rank if len(lane.members) <= _KEPT_APART else 0
-        grad = upload(grad, self.value.device).to(self.value.dtype)
+        if not (grad.is_cpu and self.value.is_cpu and grad.dtype is self.value.dtype):
+            grad = upload(grad, self.value.device).to(self.value.dtype)
         lane.pushed[key] = unit.add(lane.pushed.get(key), grad)
 
     def rescale(self, rank: int, factor: float | None) -> None:
@@ -348,6 +402,11 @@ class HostedBlock:
         else:
             self._lane(rank).grad = content
             self._lane(rank).cleared.clear()
+
+
+def noted(error: Exception, name: str) -> Exception:
+    error.add_note(f"This happened in the block of {name}.")
+    return error
 
 
 def _all_alike(tensors: Iterable[Tensor | None]) -> bool:

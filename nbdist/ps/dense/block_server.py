@@ -1,9 +1,6 @@
 """The blocks of one job on one worker. Trainers reach it through `nbdist.ps.host`."""
 
 import itertools
-import os
-import queue
-import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -15,8 +12,8 @@ from torch import Tensor
 from nbdist import comm, runtime
 from nbdist.ps import server, unit
 from nbdist.ps.dense.block import BlockOperation, HostedBlock
+from nbdist.ps.dense.updaters import Updaters
 from nbdist.ps.optimizers import Recipe
-from nbdist.ps.pinned import enter_serving_stream
 from nbdist.ps.route import Request
 
 
@@ -57,13 +54,23 @@ class BlockServer:
 
     def tell(self, requests: Sequence[Request]) -> None:
         """Queue operations whose results are not wanted."""
-        self._submit([(key, BlockOperation(name, tuple(args))) for key, name, *args in requests])
+        rank, started = _caller_rank(), []
+        try:
+            for key, name, *args in requests:
+                block = self.blocks[key]
+                if block.run_at_once(rank, name, args):
+                    continue
+                if block.submit(rank, BlockOperation(name, tuple(args))):
+                    started.append(block)
+        finally:
+            _run(started)
 
     def commit(
         self, step: int, groups: Sequence[unit.Options], due: Sequence[tuple[str, int, float]]
     ) -> None:
         """Queue an update for each ``(key, group, gradient's factor)``."""
-        self._submit([(key, BlockOperation("update", (step, f, groups[i]))) for key, i, f in due])
+        updates = [(key, BlockOperation("update", (step, f, groups[i]))) for key, i, f in due]
+        runtime.state(Updaters).start(self._submit(updates))
 
     def ask(self, requests: Sequence[Request]) -> Future[list[Any]]:
         """The results of these operations, once all are in."""
@@ -79,12 +86,11 @@ class BlockServer:
 
         if not requests:
             future.set_result(results)
-        self._submit(
-            [
-                (key, BlockOperation(name, tuple(args), partial(done, index)))
-                for index, (key, name, *args) in enumerate(requests)
-            ]
-        )
+        operations = [
+            (key, BlockOperation(name, tuple(args), partial(done, index)))
+            for index, (key, name, *args) in enumerate(requests)
+        ]
+        _run(self._submit(operations))
         return future
 
     def map_blocks(
@@ -100,11 +106,10 @@ class BlockServer:
         self._stop_metering()
         self.blocks.clear()
 
-    def _submit(self, operations: list[tuple[str, BlockOperation]]) -> None:
-        rank = int(server.caller().removeprefix("trainer"))
-        pairs = [(self.blocks[key], operation) for key, operation in operations]
-        for block in [block for block, operation in pairs if block.submit(rank, operation)]:
-            block.run(runtime.state(_Updaters).tasks.put)
+    def _submit(self, operations: list[tuple[str, BlockOperation]]) -> list[HostedBlock]:
+        """Returns the blocks that the caller must have run."""
+        rank, pairs = _caller_rank(), [(self.blocks[key], one) for key, one in operations]
+        return [block for block, operation in pairs if block.submit(rank, operation)]
 
     def _memory(self) -> dict[tuple[Any, str], int]:
         total: Counter[tuple[Any, str]] = Counter()
@@ -114,15 +119,10 @@ class BlockServer:
         return dict(total)
 
 
-class _Updaters:
-    """The threads that update this worker's blocks, side by side."""
+def _caller_rank() -> int:
+    return int(server.caller().removeprefix("trainer"))
 
-    def __init__(self) -> None:
-        self.tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        for _ in range(max(2, min(os.cpu_count() or 1, 4))):
-            threading.Thread(target=self._work, name="nbdist-ps-update", daemon=True).start()
 
-    def _work(self) -> None:
-        enter_serving_stream()
-        while True:
-            self.tasks.get()()
+def _run(blocks: Sequence[HostedBlock]) -> None:
+    if heavy := [block for block in blocks if block.run(light=True)]:
+        runtime.state(Updaters).start(heavy)

@@ -58,6 +58,7 @@ class Servers:
                 if route in retired and comm.world().rank == 0:
                     route.handle.post(BlockServer.drop, [part.key for part in retired[route]])
             if route in held:
+                route.layouts.clear()
                 route.handle.holds = _list([part.name for part in held[route]], self._job.name)
             else:
                 self._routes.pop(worker).handle.close()

@@ -104,17 +104,16 @@ class ServedTensor:
 
     def flush_grad(self) -> None:
         grad, self._unsent = self._unsent, None
-        if grad is not None:
-            self._pushed = True
-            grad = (grad.coalesce() if grad.is_sparse else grad).to(self.slot.reduce_dtype)
-            for part, piece in self.cut(download_sparse(grad) if grad.is_sparse else grad):
-                part.tell(
-                    HostedBlock.push,
-                    piece,
-                    not self._ledger.terms,
-                    kind="gradient",
-                    phase="backward",
-                )
+        if grad is None:
+            return
+        self._pushed, cleared, dtype = True, not self._ledger.terms, self.slot.reduce_dtype
+        if grad.is_cpu and not grad.is_sparse:
+            for part, piece in self.cut(grad):
+                part.push(piece, dtype, cleared)
+            return
+        grad = download_sparse(grad.coalesce().to(dtype)) if grad.is_sparse else grad.to(dtype)
+        for part, piece in self.cut(grad):
+            part.tell(HostedBlock.push, piece, cleared, kind="gradient", phase="backward")
 
     def pushed_there(self) -> None:
         """The module that runs beside the block has pushed a gradient for this trainer."""

@@ -5,10 +5,11 @@ import os
 from nbdist.ps.transports.base import Ends, Transport
 from nbdist.ps.transports.p2p import PointToPoint
 from nbdist.ps.transports.shared import SharedMemory
+from nbdist.ps.transports.tcp import Tcp
 
 __all__ = ["TRANSPORTS", "Ends", "Transport", "choose"]
 
-TRANSPORTS: dict[str, type[Transport]] = {"shm": SharedMemory, "p2p": PointToPoint}
+TRANSPORTS: dict[str, type[Transport]] = {"shm": SharedMemory, "tcp": Tcp, "p2p": PointToPoint}
 
 
 def choose(same_host: bool) -> str:

@@ -43,6 +43,13 @@ class Transport(ABC):
     def unpack(self, note: Any, fds: list[int], specs: Sequence[Spec]) -> list[Tensor]:
         """The tensors, on the CPU. The receiver may keep and change them."""
 
+    def reserve(self, specs: Sequence[Spec]) -> list[Tensor]:
+        """Tensors to fill, which `pack` does not copy if it is given just these, in this order.
+
+        A transport that sends tensors from where they lie has none to offer.
+        """
+        return []
+
     def trim(self) -> None:  # noqa: B027
         """Free the buffers that are not in use."""
 

@@ -17,17 +17,17 @@ from torch import Tensor
 
 from nbdist.ps.wire import DTYPES, Spec
 
-_ALIGNMENT = 64
+ALIGNMENT = 64
 _IDLE_SECONDS = 5.0
 _LOOKS = 16
 
 
 def lay_out(specs: Sequence[Spec]) -> tuple[list[int], int]:
     """Each tensor's offset in a buffer, and the buffer's size."""
-    offsets, end = [], _ALIGNMENT
+    offsets, end = [], ALIGNMENT
     for spec in specs:
         offsets.append(end)
-        end += -(-size_of(spec) // _ALIGNMENT) * _ALIGNMENT
+        end += -(-size_of(spec) // ALIGNMENT) * ALIGNMENT
     return offsets, end
 
 
@@ -44,11 +44,25 @@ def view(memory: np.ndarray, spec: Spec, offset: int) -> Tensor:
     return flat if len(shape) == 1 else flat.view(shape)
 
 
+def as_bytes(tensor: Tensor) -> Tensor:
+    flat = tensor.resolve_conj().resolve_neg().contiguous()
+    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
+
+
 def lease(memory: np.ndarray, specs: Sequence[Spec], offsets: Sequence[int]) -> list[Tensor]:
     """The tensors in a busy buffer, which becomes free when they have all died."""
+    return lease_revocably(memory, specs, offsets)[0]
+
+
+def lease_revocably(
+    memory: np.ndarray, specs: Sequence[Spec], offsets: Sequence[int]
+) -> tuple[list[Tensor], Callable[[], object]]:
+    """As `lease`, with a function that leaves it to another to free the buffer."""
     held = memory[:]
-    weakref.finalize(held, _give_back, memory, os.getpid()).atexit = False  # type: ignore[misc]
-    return [view(held, spec, offset) for spec, offset in zip(specs, offsets, strict=True)]
+    freeing = weakref.finalize(held, _give_back, memory, os.getpid())
+    freeing.atexit = False  # type: ignore[misc]
+    tensors = [view(held, spec, offset) for spec, offset in zip(specs, offsets, strict=True)]
+    return tensors, freeing.detach
 
 
 def _give_back(memory: np.ndarray, pid: int) -> None:

@@ -38,7 +38,7 @@ class PointToPoint(Transport):
         threading.Thread(target=self._reap, name="nbdist-ps-sends", daemon=True).start()
 
     def pack(self, tensors: Sequence[Tensor]) -> tuple[Any, list[int]]:
-        parts = [_as_bytes(tensor) for tensor in tensors if tensor.nbytes >= _COALESCE_BELOW]
+        parts = [buffers.as_bytes(one) for one in tensors if one.nbytes >= _COALESCE_BELOW]
         if small := [tensor for tensor in tensors if tensor.nbytes < _COALESCE_BELOW]:
             specs = [spec_of(tensor) for tensor in small]
             offsets, size = buffers.lay_out(specs)
@@ -87,7 +87,3 @@ class PointToPoint(Transport):
             while works:
                 with contextlib.suppress(RuntimeError):  # the link reports a dead peer
                     works.pop(0).wait(_FOREVER)
-
-
-def _as_bytes(tensor: Tensor) -> Tensor:
-    return tensor.resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)

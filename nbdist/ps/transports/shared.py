@@ -1,11 +1,12 @@
 """Shared memory between workers on one host: one copy for a message, and none by reference."""
 
+import operator
 import os
 import sys
 import warnings
 import weakref
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,6 +25,15 @@ class _Segment:
     def __init__(self, size: int) -> None:
         self.number, self.fd, self.memory = segments.create(size)
         weakref.finalize(self, os.close, self.fd)
+
+
+class _Reservation(NamedTuple):
+    """Hangs on the first of the tensors that `SharedMemory.reserve` gave."""
+
+    transport: Transport
+    buffer: int
+    others: list[Tensor]
+    hand_over: Callable[[], object]
 
 
 def shared_copy(value: Tensor) -> tuple[Tensor, Tensor]:
@@ -65,13 +75,13 @@ class SharedMemory(Transport):
         self._warned = False
 
     def pack(self, tensors: Sequence[Tensor]) -> tuple[Any, list[int]]:
-        references = [self._refer_to(tensor) for tensor in tensors]
-        copied = [
-            tensor
-            for tensor, reference in zip(tensors, references, strict=True)
-            if reference is None
-        ]
-        where = self._copy(copied) if copied else None
+        references: list[int | None] = [None] * len(tensors)
+        where: int | bytes | None = self._reserved_for(tensors)
+        if where is None:
+            references = [self._refer_to(tensor) for tensor in tensors]
+            pairs = zip(tensors, references, strict=True)
+            if copied := [tensor for tensor, reference in pairs if reference is None]:
+                where = self._copy(copied)
         new, fds, self._new, self._fds = self._new, self._fds, [], []
         dropped = [self._dropped.pop() for _ in range(len(self._dropped))]
         self._announced.difference_update(dropped)
@@ -97,12 +107,33 @@ class SharedMemory(Transport):
             self._mapped.pop(number, None)
         return tensors
 
+    def reserve(self, specs: Sequence[Spec]) -> list[Tensor]:
+        offsets, size = buffers.lay_out(specs)
+        try:
+            buffer = self._pool.take(size)
+        except OSError:
+            return []  # `pack` says so
+        tensors, hand_over = buffers.lease_revocably(buffer.memory, specs, offsets)
+        reservation = _Reservation(self, buffer.number, tensors[1:], hand_over)
+        vars(tensors[0])["_nbdist_reservation"] = reservation
+        return tensors
+
     def trim(self) -> None:
         self._pool.trim()
 
     def close(self) -> None:
         self._pool.trim()
         self._mapped.clear()
+
+    def _reserved_for(self, tensors: Sequence[Tensor]) -> int | None:
+        """The buffer that holds just these. From now on it is the receiver that frees it."""
+        found = vars(tensors[0]).pop("_nbdist_reservation", None) if tensors else None
+        if found is None or found.transport is not self or len(found.others) != len(tensors) - 1:
+            return None
+        if not all(map(operator.is_, found.others, tensors[1:])):
+            return None
+        found.hand_over()
+        return found.buffer
 
     def _copy(self, tensors: list[Tensor]) -> int | bytes:
         specs = [spec_of(tensor) for tensor in tensors]
