@@ -12,7 +12,7 @@ _PUBLIC = {
     "plan": ("Plan", "PlanError"),
     "traffic": ("Traffic",),
     "traffic.profile": ("Profile",),
-    "job": ("Job", "distribute"),
+    "job": ("Job", "ResumeError", "distribute"),
     "ps.tables": (
         "DynamicEmbedding",
         "DynamicEmbeddingBag",

@@ -50,7 +50,7 @@ class Checkpointer:
             raise ValueError(f"every must be a number of steps, or None to stop, not {every!r}.")
         drafts.commit_pending(job)
         checkpoint, what = None, f"job.autosave() of job {job.name!r}"
-        if every is not None and resume:
+        if every is not None and resume and not job.resumed:  # that is later than any save
             coordinator.together(what)
             if attempt(f"looking in {path}", (path / METADATA).exists, CheckpointError)[0]:
                 checkpoint = self.load(path, objects)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, product
 from typing import Any
@@ -56,6 +56,14 @@ def state_without_tables(model: nn.Module) -> dict[str, Any]:
 def table_entry(anchor: str, column: str) -> tuple[str, str]:
     """A table's columns lie beside its anchor, as in the module's own ``state_dict``."""
     return "model", anchor.removesuffix("weight") + column
+
+
+def aliases(key: str, others: Sequence[str], is_table: bool) -> dict[Any, Any]:
+    """The entries of a tied parameter's ``others`` keys, each with the one that it stands for."""
+    found = {("model", other): ("model", key) for other in others}
+    for other, column in product(others, table_state.NAMES if is_table else ()):
+        found[table_entry(other, column)] = table_entry(key, column)
+    return found
 
 
 def boxes(tile: Tile, local: Tensor) -> Iterator[tuple[tuple[int, ...], Tensor]]:

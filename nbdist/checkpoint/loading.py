@@ -110,7 +110,7 @@ def load(
         if not keep_state:
             groups = [group for optimizer in job.optimizers for group in optimizer.param_groups]
             for live, saved in zip(groups, small.groups, strict=True):
-                _update_group(live, saved)
+                update_group(live, saved)
         set_objects(small.rest, small.extra)
         if not weights_only:
             job.set_step(small.step)
@@ -203,7 +203,7 @@ def _optimizer_problem(job: JobState, reader: Reader) -> str | None:
     return None
 
 
-def _update_group(live: dict[str, Any], saved: dict[str, Any]) -> None:
+def update_group(live: dict[str, Any], saved: dict[str, Any]) -> None:
     for name, value in saved.items():
         if isinstance(current := live.get(name), Tensor) and isinstance(value, Tensor):
             value = value.to(current.device)

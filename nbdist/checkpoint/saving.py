@@ -200,8 +200,5 @@ def _write_part(
 def _aliases(outline: Outline) -> dict[Key, Key]:
     aliases: dict[Key, Key] = {}
     for slot, (key, *others) in outline.names.items():
-        for other in others:
-            aliases["model", other] = ("model", key)
-            for column in table_state.NAMES if slot.info.kind == "table" else ():
-                aliases[contents.table_entry(other, column)] = contents.table_entry(key, column)
+        aliases |= contents.aliases(key, others, slot.info.kind == "table")
     return aliases

@@ -276,7 +276,7 @@ class Cluster(JobRequests):
 
         It is that of the first worker in ``on``, at once or at the next step boundary.
         """
-        worker = self._select(on)[0]
+        (worker,) = self._select(select(on, self.names)[0])
         query = self._query(expression, tuple(self._hub.alive({worker, *self.trainers})))
         fetch = partial(query.fetch_whole, worker=worker)
         parcels = self._while_paused(
@@ -353,7 +353,8 @@ class Cluster(JobRequests):
         for run in reversed(runs):
             run.request_stop()
         self._hub.wait(lambda: all(run.done for run in runs))
-        self._hub.wait(lambda: not set(runs) & set(self._schedule.runs), 2)
+        clearing = {run for run in runs if all(ping.done for ping in run.pings)}
+        self._hub.wait(lambda: clearing.isdisjoint(self._schedule.runs), 2)
 
     def restart(self, on: Selector = None, all: bool = False) -> tuple[str, ...]:
         """Replace the dead workers, and those in ``on``. The others keep their variables.
@@ -368,12 +369,16 @@ class Cluster(JobRequests):
         self.wait_until_ready()
         hub, schedule = self._hub, self._schedule
         doomed = () if on is None else select(on, self.names)
+        if doomed or hub.dead():
+            schedule.check_room()
         for name in doomed:
             self._launcher.send_signal(name, signal.SIGKILL)
         hub.wait(lambda: not hub.alive(doomed), 10)
         if not (dead := tuple(name for name in self.names if hub.peers[name].death)):
             return ()
         self.interrupt()
+        # A cell that the death has ended may still be setting its jobs' tensors aside.
+        hub.wait(lambda: not any(not run.stragglers for run in schedule.runs), 60)
         schedule.check_free(self.names)
         schedule.broken = True
         schedule.replaced.update(dead)
@@ -383,6 +388,8 @@ class Cluster(JobRequests):
         run = Run(hub, self.names, "The restart")
         self._launch(run, {})
         run.wait()
+        if aftermath := hub.aftermath(dead[0]):
+            run.say(aftermath)
         return dead
 
     def status(self) -> Status:
@@ -445,9 +452,13 @@ class Cluster(JobRequests):
         self._hub.explain_deaths()
         # Survivors can be named explicitly, to save their work. "All" never means fewer.
         for peer in self._hub.dead():
-            if on is None or peer.name in workers:
+            if peer.name in workers:
                 raise peer.error()
         return workers
+
+    def _living_trainers(self) -> list[str]:
+        self.wait_until_ready()
+        return self._hub.alive(self.trainers)
 
     def _start_call(self, call: tuple[Any, ...], on: Selector, queue: bool = False) -> Run:
         """``call`` is a function, its args and its kwargs."""

@@ -13,7 +13,7 @@ from nbdist.cluster.errors import WorkerError
 from nbdist.cluster.hub import WorkerReply
 from nbdist.cluster.pause import Pause
 from nbdist.cluster.run import Run, Stopped
-from nbdist.cluster.schedule import Schedule, stuck_advice
+from nbdist.cluster.schedule import ANSWER_SECONDS, Schedule, stuck_advice
 from nbdist.cluster.selectors import abbreviate
 from nbdist.runtime.deadlock import WaitState, diagnose
 from nbdist.worker.tasks import Tasks
@@ -109,10 +109,13 @@ class Execution:
         deadline = time.monotonic() + _REPORT_SECONDS * (2 if on_request else 1)
         run.state = "stopping"
         hub.notify()
+        pinged = time.monotonic()
+        if any(name in hub.trainers for name in self._replies):
+            run.pings = hub.ping(name for name in hub.names if name not in self._replies)
         with schedule.hold(run, run.workers):  # an edit that has begun is finished first
             if on_request and not self._held:
                 self._wind_down()
-            elif not (self._deadlock or self._deaths() or self._held or self._debugger_quit()):
+            elif not (self._deadlock or self._held or self._debugger_quit()):
                 self._let_others_finish()
             self._interrupt()
             if any(name in hub.trainers for name in self._replies):
@@ -121,7 +124,7 @@ class Execution:
                     schedule.abort(hub.names)
                 elif blocked := self._blocked():
                     schedule.abort(blocked)
-        self._await_stragglers(deadline)
+        self._await_stragglers(deadline, pinged + ANSWER_SECONDS)
         try:
             schedule.mend(run, self._held)
         except WorkerError as problem:
@@ -162,12 +165,18 @@ class Execution:
         for reply in self._unfinished():
             self._hub.request(reply.worker, "control", Tasks.interrupt, reply.id)
 
-    def _await_stragglers(self, deadline: float) -> None:
+    def _await_stragglers(self, deadline: float, answered_by: float) -> None:
+        """The run ends on time, naming them. Its workers stay taken until they come, or die."""
         hub, run = self._hub, self._run
         requests = run.stop_requests
-        while self._unfinished():
-            left = None if run.done else max(0.3, deadline - time.monotonic())
-            if not hub.wait(lambda: not self._unfinished() or run.stop_requests > requests, left):  # noqa: B023
+
+        def has_news() -> bool:
+            return run.stragglers != waiting or run.stop_requests > requests
+
+        while waiting := run.stragglers:
+            due = deadline if self._unfinished() else answered_by
+            left = None if run.done else max(0.3, due - time.monotonic())
+            if not hub.wait(has_news, left):
                 run.interrupted = self._error() is None
                 run.end(self._error(), stuck_advice(run))
             elif run.stop_requests > requests:

@@ -4,7 +4,7 @@ import itertools
 import threading
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import zmq
@@ -43,7 +43,7 @@ class Peer:
     pid: int | None = None
     death: Failure | None = None
     died: float = 0.0
-    explained: bool = False
+    aftermath: str | None = None  # what its death has done to the jobs, once that is known
     pending: dict[int, WorkerReply] = field(default_factory=dict)
     last_output: Output | None = None  # for threads that print after their cell has ended
     offsets: dict[str, int] = field(default_factory=lambda: dict.fromkeys(STREAMS, 0))
@@ -54,7 +54,8 @@ class Peer:
 
     def error(self) -> WorkerError:
         assert self.death is not None
-        return WorkerError(self.death.traceback, self.name, "Died", self.death.message)
+        text = f"{self.death.traceback} {self.aftermath or ''}".rstrip()
+        return WorkerError(text, self.name, "Died", self.death.message)
 
 
 class Hub:
@@ -147,15 +148,20 @@ class Hub:
         return {r.worker: r.value for r in replies if r.done and r.failure is None}
 
     def explain_deaths(self) -> None:
-        """Add the tensors that each dead worker served to its error. This asks a trainer."""
+        """Add what is lost and what is kept to each dead worker's error."""
         for peer in self.dead():
-            if peer.death and peer.address and not peer.explained and not self.closing:
-                witness = self.alive(self.trainers)[:1]
-                answers = self.poll(witness, "ask", requests.held_by, peer.name, timeout=0.5)
-                peer.explained = bool(answers)
-                if held := next(iter(answers.values()), ""):
-                    text = f"{peer.death.traceback} It held {held}."
-                    peer.death = replace(peer.death, traceback=text)
+            if peer.address and peer.aftermath is None and not self.closing:
+                peer.aftermath = self.aftermath(peer.name)
+
+    def aftermath(self, worker: str) -> str | None:
+        """What the death of ``worker`` has done to the jobs. This asks a trainer."""
+        witness = self.alive(self.trainers)[:1]
+        answers = self.poll(witness, "ask", requests.aftermath, worker, timeout=1)
+        return next(iter(answers.values()), None)
+
+    def ping(self, workers: Iterable[str]) -> list[WorkerReply]:
+        """A worker answers at once, unless it is frozen or in a call that holds the GIL."""
+        return [self.request(name, "control", Tasks.blocked) for name in self.alive(workers)]
 
     def show(self, output: Output, work: Callable[[], object]) -> None:
         """Change ``output`` on the one thread that may, and wait until that has been shown."""

@@ -24,8 +24,11 @@ class JobRequests:
 
         def ask(self, function: Function, *args: Any, on: Selector = None) -> Any: ...
         def at_boundary(
-            self, function: Function, *args: Any, timeout: float | None = 60
+            self, function: Function, *args: Any, on: Selector = None, timeout: float | None = 60
         ) -> Any: ...
+        def _living_trainers(self) -> list[str]: ...
+        @property
+        def dead(self) -> dict[str, str]: ...
 
     def jobs(self) -> list[str]:
         """The names of the jobs that `nbdist.distribute` has made."""
@@ -56,11 +59,25 @@ class JobRequests:
     ) -> None:
         """Save a checkpoint at the next step boundary, also during background training.
 
-        ``extra`` names variables of the trainers, such as a scheduler, to save with it.
+        ``extra`` names variables of the trainers, such as a scheduler, to save with it. After a
+        death, a survivor saves the job as of its last step, unless something is lost.
         """
         path, names = os.path.abspath(folder), [extra] if isinstance(extra, str) else list(extra)
+        if (keeper := self._keeper_of(job, timeout)) is not None:
+            self.at_boundary(requests.save_kept, job, path, names, on=keeper, timeout=timeout)
+            return
         self.at_boundary(requests.begin_save, job, path, names, timeout=timeout)
         self.at_boundary(requests.finish_save, job, timeout=timeout)
+
+    def _keeper_of(self, job: str, timeout: float | None) -> str | None:
+        """The trainer that saves what is kept of a job, if a death has ended it."""
+        if not (witness := self._living_trainers()[:1]):
+            return None
+        if self.dead:  # the survivors may have yet to learn of it
+            answers = self.at_boundary(requests.keeper_of, job, on=witness, timeout=timeout)
+        else:
+            answers = self.ask(requests.keeper_of, job, on=witness)
+        return answers[witness[0]]
 
     def logs(self, job: str = "model") -> dict[str, Curve]:
         """What ``job.log`` has recorded: per metric, the steps and the trainers' mean values."""

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from nbdist.cluster.errors import WorkerError
 from nbdist.cluster.execution import Execution, Requests
 from nbdist.cluster.pause import Pause
 from nbdist.cluster.run import Run, Stopped
@@ -38,6 +39,8 @@ class PausedCall:
         """Call ``work`` once all workers are idle or paused."""
         hub, schedule = self._hub, self._schedule
         while True:  # a cell that fails meanwhile needs the workers, so this starts over
+            if hub.dead():
+                self._mend()
             with contextlib.ExitStack() as undo:
                 with hub.lock:
                     while not hub.wait(self._settled, 0.1):
@@ -52,6 +55,13 @@ class PausedCall:
                 if reached and not self._in_trouble():
                     return work(self)
                 self._check_patience(pause.missing)
+
+    def _mend(self) -> None:
+        """The work may need no recovery, so it is tried even if that fails."""
+        try:
+            self._schedule.mend(self._run)
+        except WorkerError as problem:
+            self._run.say(str(problem))
 
     def _in_trouble(self) -> bool:
         """Whether a cell has failed, and is not cleared away yet."""
@@ -69,7 +79,8 @@ class PausedCall:
 
     def _choose(self) -> tuple[str, ...]:
         hub, occupant, asked = self._hub, self._schedule.occupant, self._run.workers
-        if not self._company or set(asked).isdisjoint(hub.trainers) or hub.dead():
+        complete = len(hub.alive(hub.trainers)) == len(hub.trainers)
+        if not self._company or set(asked).isdisjoint(hub.trainers) or not complete:
             return asked
         cells = {None, *map(occupant, asked)}
         return tuple(

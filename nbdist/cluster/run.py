@@ -36,6 +36,7 @@ class Run:
         self.reported = False  # its error has been raised to somebody
         self.state = "queued"  # then "running", and "stopping" after a failure
         self.replies: dict[str, WorkerReply] = {}
+        self.pings: list[WorkerReply] = []  # to the other workers, which its recovery needs
         self.stop_requests = 0
         self.waiters = 0
         self.output = Output(workers, current_screen())
@@ -45,6 +46,11 @@ class Run:
         ending = "failed" if self.error else "interrupted" if self.interrupted else "finished"
         state = ending if self.done else self.state
         return f"<Run of {self.title} on {abbreviate(self.workers)}: {state}>"
+
+    @property
+    def stragglers(self) -> list[str]:
+        """The workers that it is waiting for."""
+        return [one.worker for one in (*self.replies.values(), *self.pings) if not one.done]
 
     @property
     def summary(self) -> str:

@@ -1,6 +1,7 @@
 """Who may use which workers when, and mending the process groups between runs."""
 
 import contextlib
+import shutil
 from collections.abc import Collection, Iterator
 
 from nbdist.cluster.errors import BusyError, WorkerError
@@ -9,7 +10,10 @@ from nbdist.cluster.run import Run, Stopped
 from nbdist.cluster.selectors import abbreviate
 from nbdist.worker import requests
 
+ANSWER_SECONDS = 3.2
+"""After so long, a worker that has not answered a ping counts as frozen."""
 _RECOVERY_SECONDS = 60
+_ROOM_BYTES = 1 << 20  # for the files through which workers meet
 
 
 class Schedule:
@@ -26,6 +30,7 @@ class Schedule:
         self.epoch = 0
         self.broken = False  # a failure may have left collectives unpaired
         self.replaced: set[str] = set()
+        self._absent: frozenset[str] = frozenset()  # the dead that the living have done without
         self._held: Collection[str] = ()
 
     def occupant(self, worker: str) -> Run | None:
@@ -102,19 +107,51 @@ class Schedule:
         return [self.hub.request(w, "ask", requests.abort) for w in self.hub.alive(workers)]
 
     def mend(self, run: Run, paused: Collection[str] = ()) -> None:
-        """Replace broken groups, if all workers live and all trainers are free or ``paused``."""
+        """Replace broken groups, if all trainers are free or ``paused``.
+
+        After a death the living recover by themselves, and set aside what survives of their jobs.
+        """
         hub = self.hub
-        if not self.broken or self.others_use_trainers(run, paused):
+
+        def is_due() -> bool:
+            ready = all(peer.address or peer.death for peer in hub.peers.values())
+            wanted = self.broken or self._dead() != self._absent
+            return ready and wanted and not self.others_use_trainers(run, paused)
+
+        if not is_due():
             return
         with self.hold(run, hub.names):
-            for attempts_left in (1, 0):
-                ready = len(hub.alive(hub.names)) == len(hub.names)
-                if not (self.broken and ready) or self.others_use_trainers(run, paused):
+            failures = 0
+            while is_due():
+                self.check_room()
+                self._check_answers()
+                dead = self._dead()
+                if (problem := self._recover(run, dead)) is None:
                     return
-                if (problem := self._recover(run)) and not attempts_left and not hub.dead():
+                failures += dead == self._dead()  # a further death is no reason to give up
+                if failures == 2:
                     raise problem
 
-    def _recover(self, run: Run) -> WorkerError | None:
+    def check_room(self) -> None:
+        """A write that fails halfway would spoil the store in which workers meet, for good."""
+        folder = getattr(self.hub.launcher, "folder", None)
+        if folder is not None and shutil.disk_usage(folder).free < _ROOM_BYTES:
+            raise WorkerError(
+                f"The disk that holds {folder} is full, and the workers need a little of it to "
+                "rejoin each other. Free some space, and run the next cell. Variables and jobs "
+                "are kept meanwhile."
+            )
+
+    def _dead(self) -> frozenset[str]:
+        return frozenset(peer.name for peer in self.hub.dead())
+
+    def _check_answers(self) -> None:
+        pings = self.hub.ping(self.hub.names)
+        self.hub.wait(lambda: all(ping.done for ping in pings), 3 * ANSWER_SECONDS)
+        if silent := [ping.worker for ping in pings if not ping.done]:
+            raise WorkerError(_frozen_advice(silent), silent[0])
+
+    def _recover(self, run: Run, dead: frozenset[str]) -> WorkerError | None:
         hub = self.hub
         aborts = self.abort(hub.names)
         hub.wait(lambda: all(reply.done for reply in aborts), _RECOVERY_SECONDS)
@@ -123,17 +160,20 @@ class Schedule:
         replies = [
             hub.request(
                 name, "task" if name in hub.trainers else "ask", requests.recover,
-                self.epoch, frozenset(self.replaced), output=run.output,
+                self.epoch, frozenset(self.replaced), dead, output=run.output,
             )
-            for name in hub.names
+            for name in hub.names if name not in dead
         ]  # fmt: skip
         hub.wait(
             lambda: all(r.done for r in replies) or any(r.failure for r in replies),
             _RECOVERY_SECONDS,
         )
         if all(reply.done and not reply.failure for reply in replies):
-            self.broken = False
-            self.replaced.clear()
+            self.broken, self._absent = False, dead
+            if not dead.issuperset(hub.trainers):  # or nobody has taken note of them
+                self.replaced.clear()
+            for peer in hub.dead():
+                peer.aftermath = None
             return None
         failed = next((r for r in replies if r.failure), None)
         culprit = failed or next(reply for reply in replies if not reply.done)
@@ -141,15 +181,25 @@ class Schedule:
         self.abort(hub.names)
         hub.wait(lambda: all(reply.done for reply in replies), 5)
         return WorkerError(
-            f"{culprit.worker} could not rejoin the others. %dist_restart --all starts afresh.\n"
-            + reason,
+            f"{culprit.worker} could not rejoin the others. Variables are kept, and the next cell "
+            "tries again, so remove the cause below if you can. Otherwise, pull what only that "
+            f"worker holds, and replace it: %dist_restart --on {culprit.worker}.\n{reason}",
             culprit.worker,
         )
 
 
+def _frozen_advice(workers: list[str]) -> str:
+    return (
+        f"{abbreviate(workers)} does not answer: it is frozen, or in a call that holds the GIL. "
+        "If it goes on, nothing is lost, and %dist_wait waits for that. %dist_restart --on "
+        f"{','.join(workers)} replaces it, and loses what it alone holds."
+    )
+
+
 def stuck_advice(run: Run) -> str:
-    stuck = [name for name, reply in run.replies.items() if not reply.done]
-    if not stuck:
+    if silent := [ping.worker for ping in run.pings if not ping.done]:
+        return _frozen_advice(silent)
+    if not (stuck := run.stragglers):
         return f"The workers are still recovering from {run.title}. %dist_wait waits for that."
     return (
         f"{abbreviate(stuck)} still busy with {run.title}: it caught the interrupt, or is in code "

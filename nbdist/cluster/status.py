@@ -70,7 +70,7 @@ def collect(schedule: Schedule) -> Status:
         elif peer.address is None:
             state = "starting"
         elif run is None or not peer.busy:
-            state = "idle"
+            state = "idle" if answer else "not answering: frozen, or in a call that holds the GIL"
         else:
             state = f"{run.state} {run.title.partition(' (')[0]}"
             if detail := answer.get("waits", "not answering: in a call that holds the GIL"):

@@ -48,6 +48,7 @@ def named(stream: str, members: Sequence[str]) -> "Channel":
     if (found := known.get(stream)) is None:
         with known.lock:
             check_aborted("A collective")
+            world().check_alive(members)
             assert known.sockets is not None
             found = known.setdefault(stream, Channel(known.sockets, stream, members))
     return found

@@ -248,6 +248,7 @@ def rendezvous(
 ) -> None:
     """Call ``connect``, which can't be interrupted, on all members or on none."""
     here, stream = world(), f"connect/{name}/{','.join(members)}"
+    here.check_alive(members)
     number = count_call(stream)
     key = hashlib.sha256(f"{here.epoch}/{stream}/{number}".encode()).hexdigest()[:24]
     store = dist.PrefixStore(f"nbdist/{key}", here.store)

@@ -128,12 +128,16 @@ def begin_cell() -> None:
     default_group.restore()
     optimizer_hooks.reset()
     meter.forget_agreeing()
-    if not interrupts.aborted():
+    if not interrupts.aborted() and world().dead.isdisjoint(world().trainers):
         repair.begin_cell()
 
 
-def recover(epoch: int, replaced: Collection[str] = ()) -> None:
-    """Abandon everything in flight, and mend what that breaks. All workers call this, when idle."""
+def recover(epoch: int, replaced: Collection[str] = (), dead: Collection[str] = ()) -> None:
+    """Abandon everything in flight, and mend what that breaks. All workers call this, when idle.
+
+    While a trainer is ``dead``, the living can reach the servers, and each other by the channel.
+    Their process groups stay closed until it is replaced.
+    """
     here = world()
     optimizer_hooks.reset()
     interrupts.abort()
@@ -141,10 +145,15 @@ def recover(epoch: int, replaced: Collection[str] = ()) -> None:
     vote = communicator.progress()
     pending.forget()
     waits.forget()
-    here.epoch = epoch
+    here.epoch, here.dead = epoch, frozenset(dead)
+    if missing := sorted(here.dead.intersection(here.trainers)):
+        for one in communicator.every():
+            one.close(f"{', '.join(missing)} died. %dist_restart mends the process groups.")
+        communicator.close(communicator.every())
+        communicator.await_closed()
     channel.begin_epoch()
     interrupts.resume()
-    if here.rank is not None:
+    if here.rank is not None and not missing:
         default_group.restore()
         default_group.set_local_rank()
         everyone = groups.group(here.trainers, "recovery")

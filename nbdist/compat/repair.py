@@ -78,7 +78,7 @@ def repair() -> None:
     reports = groups.group(here.trainers, "recovery").share_object((set(units), active), "recovery")
     held = {name: keys for name, (keys, _) in zip(here.trainers, reports, strict=True)}
     wanted = [key for key in units if any(key in active for _, active in reports)]
-    found = _Companions() if wanted else None
+    found = Companions() if wanted else None
     for key in sorted(wanted, key=repr):
         # A replacement lacks the model, but the survivors' copies must still agree.
         group = groups.group([name for name in key[0] if key in held[name]], "recovery")
@@ -89,7 +89,7 @@ def repair() -> None:
             _repair_replicas(units[key], group, found)
 
 
-class _Companions:
+class Companions:
     """The optimizers, schedulers and gradient scalers that exist. Nothing else points to them."""
 
     def __init__(self) -> None:
@@ -119,13 +119,13 @@ class _Companions:
         ]
         inner = {id(child) for one in own for child in private.inner_schedulers(one)}
         outer = [one for one in own if id(one) not in inner]
-        return sorted(outer, key=lambda one: (type(one).__name__, _epoch(one)))
+        return sorted(outer, key=lambda one: (type(one).__name__, epoch_of(one)))
 
     def scalers(self) -> list[torch.amp.GradScaler]:
         return [s for s in self._objects if isinstance(s, torch.amp.GradScaler) and s.is_enabled()]
 
 
-def _repair_replicas(ddp: Any, group: Group, found: _Companions) -> None:
+def _repair_replicas(ddp: Any, group: Group, found: Companions) -> None:
     """Copy everything from the replica that got furthest, unless all got equally far."""
     private.renew_reducer(ddp)
     parameters = private.ddp_parameters(ddp)
@@ -158,7 +158,7 @@ def _repair_replicas(ddp: Any, group: Group, found: _Companions) -> None:
         _align_schedules(optimizer, group, found)
 
 
-def _repair_shards(optimizer: Optimizer, group: Group, found: _Companions) -> None:
+def _repair_shards(optimizer: Optimizer, group: Group, found: Companions) -> None:
     """Nobody began a step before all were ready for it, so whoever is behind can take it now."""
     own = _progress(optimizer)
     latest = max(group.share_object(own.steps, "recovery"))
@@ -194,19 +194,19 @@ def _copy_state(optimizer: Optimizer, group: Group, leader: int) -> None:
 
 def follow_schedules(optimizers: Sequence[Optimizer], group: Group, leader: int) -> None:
     """*Together.* All take the hyperparameters, schedulers and gradient scaler of ``leader``."""
-    found = _Companions()
+    found = Companions()
     for optimizer in optimizers:
         _align_schedules(optimizer, group, found, leader)
 
 
 def _align_schedules(
-    optimizer: Optimizer, group: Group, found: _Companions, leader: int | None = None
+    optimizer: Optimizer, group: Group, found: Companions, leader: int | None = None
 ) -> None:
     """Replicas with different learning rates or loss scales would drift apart from now on."""
     scalers = found.scalers()  # of several, there is no telling which is this optimizer's
     followers: list[Any] = [*found.schedulers(optimizer), *(scalers if len(scalers) == 1 else ())]
     settings = [{k: v for k, v in one.items() if k != "params"} for one in optimizer.param_groups]
-    own = (sum(map(_epoch, followers)), [type(one).__name__ for one in followers])
+    own = (sum(map(epoch_of, followers)), [type(one).__name__ for one in followers])
     try:
         saved = serializer.dumps((settings, [one.state_dict() for one in followers]))
     except Exception as error:  # the user's own classes; recovery must go on
@@ -228,9 +228,9 @@ def _align_schedules(
                 param_group[name] = value
 
 
-def _epoch(scheduler: Any) -> int:
+def epoch_of(scheduler: Any) -> int:
     inner = private.inner_schedulers(scheduler)
-    return getattr(scheduler, "last_epoch", 0) + sum(map(_epoch, inner))
+    return getattr(scheduler, "last_epoch", 0) + sum(map(epoch_of, inner))
 
 
 def _progress(optimizer: Optimizer) -> optimizer_hooks.OptimizerProgress:

@@ -2,16 +2,32 @@
 
 from nbdist.job.distribute import distribute
 from nbdist.job.job import Job
-from nbdist.job.registry import apply_plan, close_all, describe, find, logs, names, settle
+from nbdist.job.registry import (
+    apply_plan,
+    close_all,
+    describe,
+    find,
+    keeper_of,
+    logs,
+    names,
+    save_kept,
+    settle,
+)
+from nbdist.job.resume.salvage import advice
+from nbdist.job.resume.takeover import ResumeError
 
 __all__ = [
     "Job",
+    "ResumeError",
+    "advice",
     "apply_plan",
     "close_all",
     "describe",
     "distribute",
     "find",
+    "keeper_of",
     "logs",
     "names",
+    "save_kept",
     "settle",
 ]

@@ -11,6 +11,9 @@ from nbdist._torch import autograd, dynamo, tensors
 from nbdist.job.buffer_edits import BufferEdits, Edits, StartedBuffers
 from nbdist.traffic import Label
 
+FlatBuffers = tuple[tuple[tuple[str, int], ...], Tensor]
+"""The names and bytes of buffers of one dtype, and a copy of them end to end."""
+
 
 @dataclass
 class _Received:
@@ -33,6 +36,8 @@ class Buffers:
     def __init__(self, model: nn.Module) -> None:
         self._received: list[_Received] = []
         self._first: dict[str, Tensor] = {}
+        self.sent: list[FlatBuffers] = []
+        """Trainer0's values at the latest broadcast."""
         self._edits, self._backwards = BufferEdits(), 0
         self._comparable = False
         """Whether what has been received is from a backward, and has buffers that are read."""
@@ -72,19 +77,27 @@ class Buffers:
         return zlib.crc32(repr(shapes).encode())
 
     @torch.no_grad()
+    def flattened(self) -> list[FlatBuffers]:
+        return [(_sizes(named), _flat(list(named.values()))) for named in self._by_kind()]
+
+    def _by_kind(self) -> list[dict[str, Tensor]]:
+        kinds: dict[tuple[torch.dtype, torch.device], dict[str, Tensor]] = {}
+        for name, buffer in self.named().items():
+            kinds.setdefault((buffer.dtype, buffer.device), {})[name] = buffer
+        return list(kinds.values())
+
+    @torch.no_grad()
     def broadcast(self, phase: str, root: int = 0) -> None:
         """*Together.*"""
         group = comm.group(range(len(comm.world().workers.trainers)), "buffers")
-        kinds: dict[tuple[torch.dtype, torch.device], dict[str, Tensor]] = {}
-        for name, buffer in self.named().items() if group.size > 1 else ():
-            kinds.setdefault((buffer.dtype, buffer.device), {})[name] = buffer
         self._received, self._first, self._comparable = [], {}, False
-        for named in kinds.values():
+        self.sent = []
+        for named in self._by_kind() if group.size > 1 else ():
             buffers = list(named.values())
             own = _flat(buffers)
             first = torch.empty_like(own) if group.rank != root else own
-            label = Label("other", phase, tuple((name, b.nbytes) for name, b in named.items()))
-            group.broadcast(first, root, label).wait()
+            group.broadcast(first, root, Label("other", phase, nbytes := _sizes(named))).wait()
+            self.sent.append((nbytes, first))
             if first.is_floating_point() and not self._stateful.isdisjoint(named):
                 parts = zip(named, first.split([b.numel() for b in buffers]), strict=True)
                 self._first |= {name: part for name, part in parts if name in self._stateful}
@@ -175,6 +188,10 @@ class Buffers:
 def _is_intact(buffer: Tensor, version: int, own: Tensor) -> bool:
     alike = (buffer.device, buffer.dtype, buffer.numel()) == (own.device, own.dtype, own.numel())
     return alike and autograd.version(buffer) == version
+
+
+def _sizes(named: dict[str, Tensor]) -> tuple[tuple[str, int], ...]:
+    return tuple((name, buffer.nbytes) for name, buffer in named.items())
 
 
 def _flat(parts: list[Tensor]) -> Tensor:

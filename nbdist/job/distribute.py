@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Sequence
 from functools import partial
 from os import PathLike
-from typing import Any
+from typing import Any, Literal
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -18,6 +18,8 @@ from nbdist.checkpoint.pretrained.loading import PretrainedWeights
 from nbdist.job import checks, completing, materialise, registry
 from nbdist.job.forward import Forward
 from nbdist.job.job import Job
+from nbdist.job.resume import salvage
+from nbdist.job.resume.takeover import Takeover
 from nbdist.job.survey import Survey, Target, checked_optimizers, survey, target
 from nbdist.plan import Plan, PlanError
 from nbdist.sharding import coordinator
@@ -35,6 +37,7 @@ def distribute(
     example: Any = None,
     *,
     weights: str | PathLike[str] | None = None,
+    resume: bool | Literal["partial"] = False,
 ) -> Job:
     """Distribute ``model`` and ``optimizer`` in place, starting from trainer0's weights.
 
@@ -45,9 +48,17 @@ def distribute(
 
     ``weights`` is a hub name, a folder or a safetensors file. If the model is on the meta device,
     each process reads only what it will hold.
+
+    With ``resume``, the job takes over the weights, buffers, optimizer state and step of the one of
+    this ``name``, if there is one: also after a worker has died. It raises `ResumeError` if some of
+    that is lost or does not fit, unless it is ``"partial"``.
     """
     model = dynamo.original(model)
     _check_arguments(model, name)
+    if resume not in (True, False, "partial"):
+        raise ValueError(
+            f'resume is True, False or "partial", not {resume!r}. job.load() reads a checkpoint.'
+        )
     found, traced = survey(model, checked_optimizers(model, optimizer)), outline(example)
     first = target(found, plan, comm.world().workers, None)
     for old in registry.open_jobs():
@@ -60,7 +71,15 @@ def distribute(
         pretrained = None if weights is None else PretrainedWeights.find(model, weights)
         first_values = materialise.prepare(model, pretrained.weights if pretrained else ())
     checks.check(found, first)
+    takeover = None
+    if resume:
+        running = next((job for job in registry.open_jobs() if job.name == name), None)
+        takeover = Takeover.prepare(name, running, found, partial=resume == "partial")
     ended = _make_room(name, found)
+    if kept := salvage.find(name):
+        ended = sum(info.nbytes for info in kept.record.params.values())
+        if takeover is None:
+            salvage.drop(name)
 
     job = Job(name, uid, found, first, traced)
     registry.add(job)
@@ -78,12 +97,19 @@ def distribute(
         job.backward.install()
         job.buffers.broadcast("move")
         job.buffers.apply()
+        if takeover is not None:
+            takeover.restore(job, first)
         job.place(found, first)
     except BaseException:
         if not job.agreement.undecided and job.info is None:
             job.end("nbdist.distribute() failed")
             job.detach()
         raise
+    if resume:
+        job.readiness.expect_resume()
+    if takeover is not None:
+        salvage.drop(name)
+        takeover.warn(job)
     return job
 
 

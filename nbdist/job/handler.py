@@ -45,6 +45,9 @@ class SlotHandler:
         return self.unsharded.load(slot, store.read, self._write, on_mesh, watch)
 
     def data(self) -> Tensor:
+        if self.state.closed:
+            with torch.inference_mode():  # a write to this copy would be lost, so it must raise
+                return self.state.kept(self.slot).value
         value = self.whole()
         if self.in_pass():
             del value  # or it would count as a graph's
@@ -55,6 +58,8 @@ class SlotHandler:
 
     def state_dict_entry(self) -> Tensor:
         slot = self.slot
+        if self.state.closed:
+            return self.state.kept(slot).value
         if self.in_pass() or self.unsharded.pinned or slot.info.kind == "table":
             return self.data()
         if slot.param.requires_grad:
@@ -162,7 +167,9 @@ class SlotHandler:
             )
 
     def intercept(self, func: Any, args: Any, kwargs: Any) -> Any:
-        if self.slot.info.kind == "dense" or self.state.closed:
+        if self.state.closed:
+            return self.data() if parameter.name_of(func) == "detach" else NotImplemented
+        if self.slot.info.kind == "dense":
             return NotImplemented
         return self.slot.store.intercept(self.slot, func, args, kwargs)
 
@@ -177,7 +184,8 @@ class HeldState:
         self._state, self.slot = state, slot
 
     def whole(self) -> dict[str, Any]:
-        self._state.check_open()
+        if self._state.closed:
+            return self._state.kept(self.slot, with_state=True).state
         return self.slot.store.read_state(self.slot)
 
     def _refuse(self, *args: Any) -> NoReturn:

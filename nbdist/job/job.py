@@ -25,6 +25,8 @@ from nbdist.job.lazy_entries import LazyEntries
 from nbdist.job.log import Log
 from nbdist.job.model_axes import ModelAxes
 from nbdist.job.moves import Mover
+from nbdist.job.resume import salvage
+from nbdist.job.resume.readiness import Readiness
 from nbdist.job.step import Stepper
 from nbdist.job.survey import Survey, Target, survey, target
 from nbdist.plan import JobInfo, Layout, Placement, Plan, PlanError, Resolved
@@ -67,6 +69,7 @@ class Job:
         state.stores, mesh_store.slots = [mesh_store], list(state.slots)
 
         self.agreement, self.curves, self.buffers = Agreement(), Log(), Buffers(found.model)
+        self.readiness = Readiness(state, self.buffers)
         self.backward = Backward(state, mesh_store, self.buffers)
         self.gradients = self.backward.gradients
         self.compilation = Compilation(state)
@@ -188,7 +191,12 @@ class Job:
             yield
 
     def state_dict(self) -> dict[str, Any]:
-        """Copies of the whole tensors on the CPU, under their original names."""
+        """Copies of the whole tensors on the CPU, under their original names.
+
+        After a death it gives those that are kept, and warns of any that are lost.
+        """
+        if kept := salvage.of_ended(self.state):
+            return kept.state_dict()
         self.state.check_open()
         self.refresh()
         with dynamo.originals(self.model):
@@ -226,7 +234,12 @@ class Job:
 
     def save(self, folder: Any, extra: Any = None) -> None:
         """Write a checkpoint. ``extra`` maps names to further objects, such as a scheduler."""
-        self.checkpointer.save(folder, extra)
+        if kept := salvage.of_ended(self.state):
+            from nbdist.job.resume import saving
+
+            saving.save(kept, folder, extra)
+        else:
+            self.checkpointer.save(folder, extra)
 
     def load(self, folder: Any, extra: Any = None, *, weights_only: bool = False) -> Any:
         """Load a checkpoint that was saved under any plan. A failure leaves the job as it was."""
@@ -322,6 +335,7 @@ class Job:
         for slot in self.state.slots:
             precision.stop_casting(slot.param)
         self.gradients.forget()
+        self.readiness.close()
         for store in self.state.stores:
             store.abandon()
             for slot in store.slots:
@@ -356,6 +370,8 @@ class Job:
         if self.state.join is not None:
             self.state.join.start_forward()
         self.backward.before_forward()
+        if trains:
+            self.readiness.forward_begins()
         self.unsharded.write_back()
         self.kept.optimizer_state.write_back()
         for store in self.state.stores:
@@ -383,6 +399,7 @@ class Job:
         self.model_axes.arrange(new)
         self.forward.recompute(new.resolved.recompute)
         self.compilation.arrange()
+        self.readiness.moved()
         if self.stepper:
             self.stepper.mark_held_state()
         if self.info is not None:

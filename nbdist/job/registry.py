@@ -2,11 +2,15 @@
 
 import warnings
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 from nbdist import comm, runtime
 from nbdist.job.job import Job
+from nbdist.job.resume import collecting, salvage
+from nbdist.job.resume.records import record_of
+from nbdist.job.resume.remnants import Remnants
 from nbdist.plan import JobInfo, Plan, PlanError
 from nbdist.sharding import coordinator, parameter
 
@@ -35,6 +39,8 @@ def find(name: str) -> Job:
     """The running job of that name."""
     job = runtime.state(_Jobs).get(name)
     if job is None or job.closed or job.info is None:
+        if kept := salvage.find(name):
+            raise PlanError(f"Job {name!r} has ended. {kept.advice()}")
         others = f"The jobs are {', '.join(map(repr, names()))}." if names() else None
         remedy = others or "Call nbdist.distribute(model, optimizer) on the trainers first."
         raise PlanError(f"There is no job named {name!r}. {remedy}")
@@ -68,18 +74,35 @@ def settle() -> None:
         job.refresh()
         job.gradients.settle()
         job.curves.flush()
+        job.readiness.settle()
 
 
 def close_all() -> None:
-    """End every job without gathering its model."""
+    """End every job without gathering its model, and free what is kept of ended ones."""
     for job in open_jobs():
         job.end("all jobs were closed")
     runtime.state(_Jobs).clear()
+    for name in {*runtime.state(salvage.Salvages), *runtime.state(Remnants)}:
+        salvage.drop(name)
+
+
+def keeper_of(name: str) -> str | None:
+    """The trainer that saves what is kept of a job, if a death has ended it. Thread-safe."""
+    kept = salvage.find(name)
+    return None if kept is None else (*kept.keepers, comm.world().name)[0]
+
+
+def save_kept(name: str, folder: str, extra: dict[str, Any]) -> None:
+    from nbdist.job.resume import saving
+
+    kept = salvage.find(name)
+    assert kept is not None
+    saving.save(kept, folder, extra)
 
 
 def _recover(replaced: frozenset[str]) -> None:
     """Runs on every trainer, with or without jobs: a failure may have left a job on only some."""
-    if comm.world().rank is None:
+    if (here := comm.world()).rank is None:
         return
     coordinator.scheduler().reset()
     jobs = open_jobs()
@@ -91,31 +114,50 @@ def _recover(replaced: frozenset[str]) -> None:
                 "corrupt. Load a checkpoint.",
                 stacklevel=1,
             )
-    if lost := sorted(name for name in replaced if name.startswith("trainer")):
-        for job in jobs:
-            _lose(job, f"{', '.join(lost)} died")
-        return
-    everywhere = coordinator.everyone().share_object([job.state.uid for job in jobs], "recovering")
+    gone, living = replaced | here.dead, comm.group(here.living_trainers, "coordinator")
+    survivors = [name for name in here.trainers if name not in gone]
+    own = [job.state.uid for job in jobs], bool(runtime.state(Remnants))
+    reports = dict(zip(living.members, living.share_object(own, "recovering"), strict=True))
+    broken: list[tuple[Job, str]] = []
     for job in sorted(jobs, key=lambda job: job.state.uid):
-        if all(job.state.uid in uids for uids in everywhere):
+        cause = "it failed on another trainer"
+        if here.name in survivors and all(job.state.uid in reports[n][0] for n in survivors):
             with torch.no_grad():
-                _recover_job(job, replaced)
+                cause = _recover_job(job, comm.group(survivors, "coordinator"), gone)
+        broken += [(job, cause)] if cause else []
+    if gone or any(has_remnants for _, has_remnants in reports.values()):
+        running = {job.name for job in open_jobs()} - {job.name for job, _ in broken}
+        salvage.take_stock(living, gone, running)
+    for job, cause in broken:
+        if kept := salvage.find(job.name, job.state.uid):
+            collecting.end(job, kept, cause)
         else:
-            _lose(job, "it failed on another trainer")
+            _lose(job, cause)
 
 
-def _recover_job(job: Job, replaced: frozenset[str]) -> None:
+def _recover_job(job: Job, survivors: comm.Group, gone: frozenset[str]) -> str:
+    """Returns why the job has to end, if it has to. What survives of it is then set aside."""
     if job.agreement.torn and job.stepper:
         for slot in job.state.intercepted:
             if slot.info.kind != "table":
                 parameter.intercept_again(slot)
         job.stepper.mark_held_state()
-    leader, torn, spoiled = job.agreement.recover()
+    complete = survivors.size == len(comm.world().trainers)
+    votes = (
+        job.agreement.recover(survivors) if complete else collecting.catch_up(job, survivors, gone)
+    )
     if job.closed:
-        return
+        return ""
     if job.info is None:
-        _lose(job, "nbdist.distribute() did not finish")
-        return
+        return "nbdist.distribute() did not finish"
+    if not complete or (gone and gone & record_of(job.state).hosts):
+        if complete and job.stepper:
+            taken = job.stepper.taken()
+            job.stepper.recover()
+            job.stepper.skip(taken)
+        collecting.collect(job, survivors, gone, votes)
+        return f"{', '.join(sorted(gone))} died"
+    leader, torn, spoiled = votes
     job.backward.reset()
     job.forward.reset()
     job.compilation.reset()
@@ -123,13 +165,7 @@ def _recover_job(job: Job, replaced: frozenset[str]) -> None:
         job.stepper.recover()
     for store in job.state.stores:
         store.abandon()
-        try:
-            store.recover(replaced)
-        except RuntimeError as error:
-            if not replaced or isinstance(error, comm.Aborted):
-                raise
-            _lose(job, str(error).rstrip("."))
-            return
+        store.recover(gone)
     job.unsharded.release_all()
     job.mesh_store.agree_on_writes(strict=False)
     if torn or spoiled:
@@ -143,6 +179,7 @@ def _recover_job(job: Job, replaced: frozenset[str]) -> None:
                 stacklevel=1,
             )
     job.kept.refresh(everyone=True)
+    return ""
 
 
 def _lose(job: Job, cause: str) -> None:

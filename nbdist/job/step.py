@@ -2,7 +2,7 @@
 
 import warnings
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -18,7 +18,7 @@ from nbdist.job.handler import HeldState
 from nbdist.job.kept import KeptAliases
 from nbdist.job.step_count import StepCounter
 from nbdist.plan import Layout, PlanError, Served
-from nbdist.ps import optimizers
+from nbdist.ps import ServerError, optimizers
 from nbdist.sharding import coordinator, parameter
 from nbdist.sharding.agreement import Agreement
 from nbdist.sharding.mesh_store import MeshStore
@@ -54,6 +54,7 @@ class Stepper:
         self._known: dict[Optimizer, list[Slot]] = {}
         self._held: list[tuple[Slot, Optimizer]] = []
         self._unscattered: tuple[int, OwnedTensors] | None = None
+        self._taken: set[tuple[int, Optimizer]] = set()
         self._handles: list[Any] = []
         self._updates: dict[Optimizer, Callable[[], Any]] = {}
         for optimizer in state.optimizers:
@@ -81,6 +82,23 @@ class Stepper:
             owned.scatter(self._agreement, "an interrupted step")
         self._unscattered = None
 
+    def skip(self, taken: Collection[Optimizer]) -> None:
+        """These optimizers made their update of this step in the job that was resumed."""
+        self._taken = {(self._state.step, optimizer) for optimizer in taken}
+
+    def taken(self) -> set[Optimizer]:
+        """The optimizers that have made their update of the step that is under way."""
+        state = self._state
+        return state.stepped | {one for step, one in self._taken if step == state.step}
+
+    def is_vote(self, what: str) -> bool:
+        return what in map(self._describe, self._state.optimizers)
+
+    def unscattered(self) -> Collection[Slot]:
+        """The slots whose shards have yet to get the update that an owner has made."""
+        version, owned = self._unscattered or (0, None)
+        return owned.wholes if owned is not None and version == self._state.version else ()
+
     def _step(
         self, optimizer: Optimizer, update: Callable[..., Any], *given: Any, **kwargs: Any
     ) -> Any:
@@ -94,6 +112,10 @@ class Stepper:
         def local_step() -> None:
             results.append(update(*args, **kwargs))
 
+        if self._taken and (self._state.step, optimizer) in self._taken:
+            self._taken.remove((self._state.step, optimizer))
+            self._state.stepped.add(optimizer)
+            return None if closure is None else torch.enable_grad()(closure)()
         if closure is not None and self._reaches[optimizer] == "model":
             # Such as L-BFGS. It calls the closure as it likes, so this can't be shielded.
             local_step()
@@ -145,6 +167,8 @@ class Stepper:
         what, ends_step = self._describe(optimizer), self._counter.would_end(optimizer)
         owned = self._gather_on_owners(optimizer, slots, what)
 
+        unreachable: list[ServerError] = []
+
         def compare(fingerprints: list[int]) -> None:
             self._mesh_store.writes.agree()
             if len(set(fingerprints)) > 1:
@@ -155,8 +179,11 @@ class Stepper:
             self._unscattered = None if owned is None else (state.version, owned)
             self._kept.outdate(slots)
             for store in state.stores if not skipped else ():
-                store.commit(state.step, groups)
-            for store in state.stores if ends_step else ():
+                try:
+                    store.commit(state.step, groups)
+                except ServerError as error:  # all that survives must be at one step
+                    unreachable.append(error)
+            for store in state.stores if ends_step and not unreachable else ():
                 store.end_step()
             held = [slot.param for slot, holder in self._held if holder is optimizer]
             exposed = self._mesh_store.exposed(optimizer, owned.wholes if owned else {})
@@ -170,6 +197,8 @@ class Stepper:
         else:
             with comm.shield():
                 change()
+        if unreachable:
+            raise unreachable[0]
         if owned is not None:
             owned.scatter(self._agreement, what)
         self._unscattered, self._ended = None, ends_step
@@ -243,8 +272,8 @@ class Stepper:
     def _gather_state(self, optimizer: Any, saved: dict[str, Any]) -> None:
         entries = saved["state"]
         for key in [key for key, entry in entries.items() if isinstance(entry, HeldState)]:
-            self._state.check_open()
-            entries[key] = self._kept.optimizer_state.read(entries[key].slot)
+            held, copies = entries[key], self._kept.optimizer_state
+            entries[key] = held.whole() if self._state.closed else copies.read(held.slot)
             if not entries[key]:
                 del entries[key]
 

@@ -3,9 +3,10 @@
 import contextlib
 import json
 import threading
+import time
 import traceback
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,6 +18,8 @@ from nbdist.ps.pinned import enter_serving_stream
 from nbdist.ps.pipe import Pipe
 from nbdist.ps.transports import TRANSPORTS, Ends
 from nbdist.rpc.connection import Connection, Listener
+
+_DEPARTURE_SECONDS = 20  # TCP takes about ten to notice that a host is gone
 
 
 @dataclass
@@ -32,6 +35,7 @@ class _Server:
     def __init__(self) -> None:
         self.objects: dict[str, _Hosted] = {}
         self.lock = threading.Lock()
+        self.ending = threading.Lock()  # so that one of the sessions that end together is the last
         self.world: comm.World | None = None  # that it listens in
         self.call = threading.local()  # the session and the epoch of the call that a thread runs
         self.conditions: list[threading.Condition] = []
@@ -94,6 +98,19 @@ def result(future: Future[Any]) -> Any:
     return future.result()
 
 
+def await_departure(keys: Collection[str], callers: Collection[str]) -> None:
+    """Wait until the sessions in which dead ``callers`` used these objects have ended."""
+    deadline = time.monotonic() + _DEPARTURE_SECONDS
+
+    def remain() -> bool:
+        with _server().lock:
+            entries = [_server().objects.get(key, _Hosted()) for key in keys]
+            return any(user.caller in callers for entry in entries for user in entry.users)
+
+    while remain() and time.monotonic() < deadline:
+        time.sleep(0.002)
+
+
 def hosted() -> dict[str, Any]:
     """What this worker hosts, by key."""
     return {
@@ -142,10 +159,18 @@ class _Session:
             reply(result, None)
 
     def end(self) -> None:
+        """An object that loses its last user in this way has its ``orphaned()`` called first."""
         self.pipe.close()
-        for key, entry in _server().objects.copy().items():
-            while entry.users[self]:
-                self._close(key)
+        with _server().ending:
+            entries = _server().objects.copy()
+            try:
+                for entry in entries.values():
+                    if list(entry.users) == [self] and hasattr(entry.value, "orphaned"):
+                        entry.value.orphaned()
+            finally:
+                for key, entry in entries.items():
+                    while entry.users[self]:
+                        self._close(key)
 
     def _reply(self, header: tuple[Any, ...], result: Any, error: BaseException | None) -> None:
         with contextlib.suppress(OSError):

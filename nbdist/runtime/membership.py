@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cached_property
@@ -37,6 +37,7 @@ class World:
     gpus: tuple[int, ...] | None
     interactive: bool = True  # False in a script, which never recovers
     timeout: timedelta = FOREVER  # of a wait for other workers
+    dead: frozenset[str] = frozenset()  # the workers that this epoch does without
     _cards: dict[str, dict[str, Any]] = field(default_factory=dict, repr=False)
 
     def __repr__(self) -> str:
@@ -87,6 +88,17 @@ class World:
         poll(lambda: self.store.check(keys), "Starting")
         return [json.loads(self.store.get(key))["host"] for key in keys]
 
+    @property
+    def living_trainers(self) -> tuple[str, ...]:
+        return tuple(name for name in self.trainers if name not in self.dead)
+
+    def check_alive(self, names: Collection[str]) -> None:
+        """Raise, rather than wait for a worker that is known to be dead."""
+        if dead := sorted(self.dead.intersection(names)):
+            raise RuntimeError(
+                f"This needs {', '.join(dead)}, which died. %dist_restart replaces the dead."
+            )
+
     def same_host(self, name: str) -> bool:
         """Whether worker ``name`` runs on this host."""
         return name == self.name or self.card(name)["host"] == self.host
@@ -121,6 +133,7 @@ class World:
         if name not in self._cards:
             if name not in self.devices:
                 raise ValueError(f"There is no worker {name!r}, only {', '.join(self.devices)}.")
+            self.check_alive([name])
             key = f"nbdist/{self.epoch}/card/{name}"
             poll(lambda: self.store.check([key]), f"Connecting to {name}")
             self._cards[name] = json.loads(self.store.get(key))

@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 class Recovered(NamedTuple):
-    """What a recovery found out about the latest changes."""
+    """What a recovery found out about the latest changes. Ranks are those of its group."""
 
     leader: int
     """A rank that has made all of them, and soundly if any has."""
@@ -31,6 +31,8 @@ class Agreement:
         self.count = 0
         """Changes made so far."""
         self.spoiled = False
+        self.subject = ""
+        """What the latest vote was on."""
         self._undecided: Callable[[], None] | None = None
         self._torn = False
 
@@ -52,16 +54,20 @@ class Agreement:
         on_notes: Callable[[list[Any]], None] = lambda notes: None,
     ) -> None:
         """Vote, pass everyone's notes to ``on_notes``, and make the change."""
-        self._undecided = change
+        self._undecided, self.subject = change, what
         on_notes(coordinator.together(what, note))
         self._make(change)
 
-    def recover(self) -> Recovered:
-        """*Together.* Catch up with the trainers that saw the last vote pass."""
+    def recover(self, group: comm.Group, passes: bool = False) -> Recovered:
+        """*Together* in ``group``. Catch up with the trainers that saw the last vote pass.
+
+        If all are still in one vote, it counts as passed where all say that it ``passes``.
+        """
         undecided, self._undecided = self._undecided, None
         own = self.count, self._torn, self.spoiled
-        reports = coordinator.everyone().share_object(own, "recovering")
-        latest = max(count for count, _, _ in reports)
+        vote = (self.count, self.subject) if passes and undecided is not None else None
+        reports, votes = zip(*group.share_object((own, vote), "recovering"), strict=True)
+        latest = max(count for count, _, _ in reports) + (vote is not None and {*votes} == {vote})
         if self.count < latest and undecided is not None:
             self._make(undecided)
         self.count, self._torn, self.spoiled = latest, False, False

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from nbdist import comm
 from nbdist._torch import autograd
 from nbdist.plan import Plan
-from nbdist.sharding.store import ParamGroup, Slot, Store
+from nbdist.sharding.store import Content, ParamGroup, Slot, Store
 
 _NOT_OPTIONS = ("params", "param_names")
 
@@ -53,6 +53,10 @@ class JobState:
     """How many moves there have been."""
     closed: str | None = None
     """Why the job has ended, if it has."""
+    read_kept: Callable[[Slot, bool], Content | None] = lambda slot, with_state: None
+    """Once it has: reads a slot, if the job's tensors have been kept."""
+    resumed: bool = False
+    """Whether it has taken over the whole of an earlier job."""
     depth: int = 0
     """How many calls of the model are running."""
     called: bool = False
@@ -125,6 +129,13 @@ class JobState:
             raise RuntimeError(
                 f"This model belongs to job {self.name!r}, which has ended: {self.closed}."
             )
+
+    def kept(self, slot: Slot, with_state: bool = False) -> Content:
+        """A copy of a slot of a job that has ended. Raises unless that has been kept."""
+        if (content := self.read_kept(slot, with_state)) is None:
+            self.check_open()
+        assert content is not None
+        return content
 
     def set_step(self, step: int) -> None:
         self.step = step

@@ -82,8 +82,8 @@ def synchronize() -> None:
         torch.cuda.synchronize()
 
 
-def recover(epoch: int, replaced: frozenset[str]) -> None:
-    comm.recover(epoch, replaced)
+def recover(epoch: int, replaced: frozenset[str], dead: frozenset[str]) -> None:
+    comm.recover(epoch, replaced, dead)
 
 
 def abort() -> None:
@@ -98,8 +98,21 @@ def reset_traffic() -> None:
     comm.meter.reset()
 
 
-def held_by(worker: str) -> str:
-    return nbdist.ps.held_by(worker)
+def aftermath(worker: str) -> str:
+    """What the death of ``worker`` has done to the jobs, in whole sentences."""
+    held = nbdist.ps.held_by(worker)
+    return nbdist.job.advice() or (held and f"It held {held}.")
+
+
+def keeper_of(name: str) -> str | None:
+    return nbdist.job.keeper_of(name)
+
+
+def save_kept(name: str, folder: str, variables: list[str]) -> None:
+    namespace = names.namespace()
+    if absent := [variable for variable in variables if variable not in namespace]:
+        raise nbdist.CheckpointError(f"{comm.world().name} has no variable named {absent[0]!r}.")
+    nbdist.job.save_kept(name, folder, {variable: namespace[variable] for variable in variables})
 
 
 def job_names() -> list[str]:

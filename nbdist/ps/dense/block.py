@@ -9,7 +9,7 @@ mode the value can't change while a trainer is using it.
 
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -145,6 +145,28 @@ class HostedBlock:
                 self._staleness[rank][self.updates - self._seen[rank]] += 1
                 self._seen[rank] += 1
             self.updates += 1
+
+    def lacks_gradient(self, dead: Collection[int]) -> bool:
+        """Whether a `reduce` is waiting for one of these trainers."""
+        with self._lock:
+            counts = [sum(one.name == "reduce" for one in queue) for queue in self._queues]
+        return self.sync and any(counts[rank] < max(counts) for rank in dead)
+
+    def stand_in(self, dead: Collection[int]) -> bool:
+        """Queue for the ``dead`` the updates that others have. True if a gradient is missing.
+
+        An update is queued only once all trainers have voted for it.
+        """
+        with self._lock:
+            joint = [[one for one in queue if one.name in JOINT] for queue in self._queues]
+            living = [own for rank, own in enumerate(joint) if rank not in dead]
+            due = list(max(living or joint, key=len))
+            while due and due[-1].name != "update":
+                due.pop()
+            missing = {rank: due[len(joint[rank]) :] for rank in dead if self.sync}
+            for rank, operations in missing.items():
+                self._queues[rank].extend(operations)
+        return any(one.name == "reduce" for operations in missing.values() for one in operations)
 
     def cancel_joint(self) -> None:
         """After a failure: drop the joint operations that some trainer will never queue."""

@@ -120,11 +120,15 @@ class ServedStore(Store):
 
     def quiesce(self) -> None:
         if comm.world().rank == 0:
-            for copy in self._copies.values():
-                copy.hand_in_state()
+            self.hand_in_state()
         self.settle()
         if self.slots and not self._sync:
             coordinator.together(f"a pause of job {self.job.name!r}")
+
+    def hand_in_state(self) -> None:
+        """In geo mode, one trainer gives the servers its optimizer state."""
+        for copy in self._copies.values():
+            copy.hand_in_state()
 
     def arrange(self, resolved: Resolved) -> None:
         self._sync, self._leaving = resolved.plan.ps_mode == "sync", {}
@@ -299,8 +303,7 @@ class ServedStore(Store):
         Each block is ``(parameter's name, first row, value, optimizer state)``.
         """
         if self._copies:  # only trainer0 calls this, and a periodic save does not quiesce
-            for copy in self._copies.values():
-                copy.hand_in_state()
+            self.hand_in_state()
             self._exchange()
         return self._servers.map_blocks(self.served.values(), function, args)
 

@@ -193,7 +193,7 @@ class HostedLink:
     def __init__(self, host: TableHost, block: Block, key: str, spec: Spec, tensor: str) -> None:
         device = block.device
         self.name, self.worker, self._tensor = str(device), device.worker, tensor
-        self._host, self._key, self._open = host, key, True
+        self._host, self.key, self._open = host, key, True
         self._what = f"{tensor} from {device.worker}"
         holds = f"rows of {tensor}"
         self._handle = client.host(device, key, HostedShard, spec, device.device, holds=holds)
@@ -232,7 +232,7 @@ class HostedLink:
                 "Use the model that was distributed last."
             )
         self._meter(method, tensors, options.get("names", ()), outgoing=True)
-        return self._host.submit(tensors, (self._key, method.__name__, options), wanted)
+        return self._host.submit(tensors, (self.key, method.__name__, options), wanted)
 
     def _meter(
         self,

@@ -131,6 +131,13 @@ class TableGradient:
         self._commits += 1
         self.table.stepped()
 
+    def is_overtaken(self) -> bool:
+        """Whether another sharer has made the `commit` that this one would make next."""
+        method, stream = TableShard.has_committed, self._stream
+        return any(
+            did for _, did in self.table.ask_all(method, stream=stream, number=self._commits)
+        )
+
     def _ask(self, method: Method) -> list[Sequence[Tensor]]:
         self.deliver()
         return [tensors for tensors, _ in self.table.ask_all(method, **self._named())]

@@ -167,6 +167,9 @@ class TableShard:
             self._update(gradient, scale, rule)
             self._committed[stream] = number
 
+    def has_committed(self, *, stream: Stream, number: int) -> Reply:
+        return (), self._committed.get(stream, -1) >= number
+
     def update(self, keys: Tensor, values: Tensor, *, scale: float, rule: RowOptimizer) -> None:
         """Apply the gradient of distinct keys at once, as a local table does."""
         self._update(RowGradient(as_array(keys), values, True), scale, rule)

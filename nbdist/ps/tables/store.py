@@ -106,6 +106,10 @@ class TableStore(Store):
     def table(self, slot: Slot) -> ShardedTable:
         return self._held[slot].table
 
+    def shards(self, slot: Slot) -> list[tuple[str, str]]:
+        """The worker that hosts each of a table's shards, and its key there."""
+        return [(link.worker, link.key) for link in self._held[slot].links]
+
     # Moves
 
     def quiesce(self) -> None:
@@ -326,6 +330,10 @@ class TableStore(Store):
             # Whoever learns that this step has returned must find it on the shards.
             with suppress(comm.Aborted):
                 self._await_hosts()
+
+    def is_overtaken(self, slot: Slot) -> bool:
+        """Whether another trainer has stepped the table more often than this one."""
+        return self._held[slot].pending.is_overtaken()
 
     def end_step(self) -> None:
         self._staleness.finish(self)
