@@ -63,6 +63,23 @@ def test_every_use_under_four_plans(cluster, part):
     check(cluster, [run for name in names for run in draws(name)[name in QUICK :]])
 
 
+def with_remote_modules(name):
+    """They run elsewhere before the edit or after it."""
+    rng = random.Random(f"{SEED} {name} remote")
+    return (name,), tuple(rng.sample(["remote", rng.choice(loop.PLANS)], 2)), rng.choice(EDITS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", range(PARTS))
+def test_a_draw_of_uses_with_remote_modules(cluster, part):
+    check(cluster, map(with_remote_modules, QUICK[part :: 2 * PARTS]))
+
+
+def test_what_a_remote_module_cannot_do_is_named(cluster):
+    names = [n for n, use in USES.items() if "remote" in use.plans and len(use.plans) < 4]
+    check(cluster, [((n,), ("remote",) * 2, None) for n in (*names, "HookOnTheAccumulateGradNode")])
+
+
 def test_a_difference_and_an_unrecorded_error_are_reported(cluster):
     def add_uses():
         from tests.job.catalogue.uses import at

@@ -155,6 +155,8 @@ def restore(module: nn.Module) -> None:
 
 def has_own_forward(module: nn.Module) -> bool:
     """Whether something else has replaced this one module's ``forward``."""
+    if isinstance(module, torch.jit.ScriptModule):  # its class has no forward to compare with
+        return False
     forward = vars(module).get("forward")
     plain = getattr(forward, "__func__", None) is type(module).forward
     return forward is not None and not plain and not isinstance(forward, _Method)

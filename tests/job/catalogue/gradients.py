@@ -224,14 +224,14 @@ def accumulate_under_no_sync(r):
         r.loss(1).backward()
 
 
-@at("before", raises=UNREDUCED, under=["split"])
+@at("before", raises=UNREDUCED, under=["split", "remote"])
 def read_own_gradients_under_no_sync(r):
     with r.no_sync():
         r.loss(1).backward()
     return r.w.grad, r.w.grad.norm()
 
 
-@at("before", raises=UNREDUCED, under=["split"])
+@at("before", raises=UNREDUCED, under=["split", "remote"])
 def clip_each_microbatch(r):
     r.loss(2).backward()
     with r.no_sync():

@@ -40,6 +40,8 @@ def plan_for(kind, model):
     if kind == "mixed":
         choices = ((rows[name], "ps0", "replicate") for name in params)
         return Plan(place={n: one[i % 3] for i, (n, one) in enumerate(zip(params, choices))})  # noqa: B905
+    if kind == "remote":
+        return Plan(run={"a": "ps0", "b": "trainer1"}, place={"head.*": "ps0"})
     if kind == "split":
         first = next(name for name, p in params.items() if name.startswith("a.") and p.dim() == 2)
         return Plan(mesh={"tp": 2}, place={first: ("tp", None)})

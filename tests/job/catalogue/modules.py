@@ -39,7 +39,7 @@ def rewrapping(change):
 # Before distribute
 
 
-@at("build")
+@at("build", raises="b can't be sent.*it is TorchScript", under=["remote"])
 def scripted_submodule(r):
     r.model.b = torch.jit.script(nn.Sequential(r.model.b, nn.Tanh()))
 

@@ -90,7 +90,10 @@ def vmap_over_rows(r):
     return torch.vmap(lambda row: row.square().sum())(r.w)
 
 
-@at("stepped")
+FUNC = r"a runs on ps0\S*, where torch.func"
+
+
+@at("stepped", raises=FUNC, under=["remote"])
 def func_grad_of_a_module(r):
     def loss(params):
         x = torch.ones(2, 6, dtype=torch.float64, device=r.device)
@@ -99,7 +102,7 @@ def func_grad_of_a_module(r):
     return torch.func.grad(loss)(dict(r.model.a.named_parameters()))
 
 
-@at("stepped")
+@at("stepped", raises=FUNC, under=["remote"])
 def jacobian_with_closed_over_weights(r):
     return torch.func.jacrev(r.model.a)(torch.ones(6, dtype=torch.float64, device=r.device))
 

@@ -218,7 +218,7 @@ def two_entries_are_exchanged_in_each_of_two_rows(r):
 # Gradients
 
 
-@use(raises=ALONE, under=["split"])
+@use(raises=ALONE + "|b runs on .* differentiated twice", under=["split", "remote"])
 class AnInnerStepIsDifferentiated:
     def before(self, r):
         own = dict(r.model.named_parameters())
@@ -227,6 +227,18 @@ class AnInnerStepIsDifferentiated:
         fast = {n: p if g is None else p - 0.1 * g for (n, p), g in zip(own.items(), grads)}  # noqa: B905
         outer = torch.func.functional_call(r.model, fast, r.batch(2)).square().mean()
         return torch.autograd.grad(outer, r.w)
+
+
+@at("loss", raises="a.weight has been replaced by a plain tensor", under=["remote"])
+def a_layer_is_called_with_computed_weights(r):
+    x = torch.ones(6, dtype=torch.float64, device=r.device)
+    return torch.func.functional_call(r.model.a, {"weight": r.w.tanh()}, x).square().mean()
+
+
+@at("end", raises="a runs on .* torch.jit.trace", under=["remote"])
+def a_layer_is_traced(r):
+    x = torch.ones(6, dtype=torch.float64, device=r.device)
+    return torch.jit.trace(r.model.a, x, check_trace=False)(2 * x)
 
 
 @at("loss")

@@ -22,7 +22,7 @@ An entry is a class whose methods are named after moments of the loop, or one fu
 
 from dataclasses import dataclass
 
-ELSEWHERE = frozenset(["sharded", "served", "mixed", "split"])
+ELSEWHERE = frozenset(["sharded", "served", "mixed", "split", "remote"])
 """The plans under which some parameter is not replicated."""
 
 
