@@ -12,6 +12,8 @@ from typing import Any
 # Each function takes the module, and returns what undoes its patches.
 _PATCHES = {
     "accelerate.accelerator": "nbdist.integrations.accelerator:patch",
+    "peft.tuners.lora.layer": "nbdist.compat.meta_history:patch_lora",
+    "transformers.modeling_utils": "nbdist.compat.meta_history:patch_transformers",
     "transformers.trainer": "nbdist.integrations.trainer:patch",
     "transformers.trainer_seq2seq": "nbdist.integrations.trainer:patch_seq2seq",
     "lightning.fabric.strategies.ddp": "nbdist.integrations.lightning_ddp:patch_fabric",

@@ -21,6 +21,7 @@ from nbdist.compat import (
     default_group,
     frameworks,
     interposer,
+    meta_history,
     optimizer_hooks,
     repair,
     user_groups,
@@ -93,7 +94,7 @@ def start(
         cleanups.extend([user_groups.forget_all, default_group.leave])
         cleanups.extend([*interposer.install(), *optimizer_hooks.install(), *repair.install()])
         cleanups.append(memory.memory_source(optimizer_hooks.memory, thread_safe=True))
-        cleanups.extend([*default_group.patch(), frameworks.install()])
+        cleanups.extend([*default_group.patch(), *meta_history.install(), frameworks.install()])
         if interactive:
             cleanups.append(private.patch_group_creation(user_groups.create))
             cleanups.extend(private.patch_backend_access(user_groups.in_use))

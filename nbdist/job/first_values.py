@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from nbdist._torch import autograd
 from nbdist._torch import ps as private
+from nbdist.compat import meta_history
 from nbdist.job.initialisers import Initialiser, initialisers, own_initialisers, writes_unseen
 
 BATCH_BYTES = 32 << 20
@@ -69,6 +70,7 @@ class FirstValues:
 
     def __init__(self, model: nn.Module, loaded: Collection[str] = ()) -> None:
         self.tensors = _tensors_of(model, set(loaded))
+        self._makers = {tensor: _maker(tensor) for tensor in self.tensors}
         self._own: dict[nn.Module, list[ModelTensor]] = {}
         for tensor in self.tensors:
             for module in dict.fromkeys(place.module for place in tensor.places):
@@ -101,6 +103,9 @@ class FirstValues:
         if batch:
             yield self._compute(batch, device)
 
+    def _maker(self, tensor: ModelTensor) -> nn.Module:
+        return tensor.places[0].module if (known := self._makers[tensor]) is None else known
+
     def _below(self, module: nn.Module) -> Iterator[ModelTensor]:
         return (tensor for one in module.modules() for tensor in self._own.get(one, ()))
 
@@ -117,13 +122,13 @@ class FirstValues:
                 place.table[place.key] = tensor
 
     def _run(self, initialiser: Initialiser) -> None:
-        """A tied tensor starts as the first module that holds it makes it."""
+        """A tied tensor starts as the module that made it would have it."""
         module = initialiser.module
         untied = [
             (place, place.table[place.key], tensor)
             for tensor in (self._own.get(module, ()) if initialiser.before_tying else ())
             for place in tensor.places
-            if place.module is module and tensor.places[0].module is not module
+            if place.module is module and self._maker(tensor) is not module
         ]
         try:
             for place, _, tensor in untied:
@@ -160,14 +165,40 @@ class FirstValues:
             if not tensor.reached_by:
                 raise _uninitialised(tensor)
             is_parameter = isinstance(tensor.original, nn.Parameter)  # a forward changes buffers
-            if is_parameter and autograd.version(tensor.original) > tensor.writes:
-                raise _set_elsewhere(f"{tensor.name} was changed in place")
+            if is_parameter:
+                self._check_writes(tensor)
+            if self._makers[tensor] is None:
+                self._check_tie(tensor)
         for module in model.modules():
             unsure = (t for t in self._below(module) if t.wanted and t.writes < math.inf)
             if writes_unseen(module) and not any(own_initialisers(module)):
                 for tensor in unsure:
                     maker = f"{type(module).__name__}.__init__"
                     raise _set_elsewhere(f"{tensor.name} may have been set by {maker}")
+
+    def _check_writes(self, tensor: ModelTensor) -> None:
+        history = meta_history.of(tensor.original) or meta_history.MetaHistory()
+        replaces = tensor.writes == math.inf and history.built_at is not None
+        expected = history.built_at if replaces else tensor.writes
+        if autograd.version(tensor.original) > (expected or 0):
+            raise _set_elsewhere(f"{tensor.name} was changed in place")
+        calls = [self._initialisers[number] for number in tensor.reached_by]
+        for write in history.writes():
+            replaced = write.by_library and any(call.repeats is None for call in calls)
+            if not replaced and all(call.code not in write.callers for call in calls):
+                raise _set_elsewhere(f"{tensor.name} was set {write.how}")
+
+    def _check_tie(self, tensor: ModelTensor) -> None:
+        """Any of its modules may have made it, which matters unless a later call sets it."""
+        calls = [self._initialisers[number] for number in tensor.reached_by]
+        makers = {type(place.module) for place in tensor.places}
+        if len(makers) > 1 and all(call.before_tying and call.repeats for call in calls):
+            kinds = " or ".join(sorted(cls.__name__ for cls in makers))
+            raise ValueError(
+                f"{tensor.name} is tied and on the meta device, and nbdist has not seen whether "
+                f"{kinds} made it. Build the model on the trainers, after nbdist.init() in a "
+                "script, or set it in a reset_parameters() method of a parent module."
+            )
 
     def _compute(self, batch: list[ModelTensor], device: torch.device) -> dict[ModelTensor, Tensor]:
         """Integers have no NaN. If one still shows its filling, run again with another filling."""
@@ -284,6 +315,16 @@ def _tensors_of(model: nn.Module, loaded: set[str]) -> list[ModelTensor]:
                 found[id(value)].loaded |= prefix + key in loaded
                 found[id(value)].places.append(_Place(module, table, key))
     return list(found.values())
+
+
+def _maker(tensor: ModelTensor) -> nn.Module | None:
+    """The module that had a tensor first. None for a tied one whose history is unknown."""
+    places = tensor.places
+    if len(places) == 1 or not isinstance(tensor.original, nn.Parameter):
+        return places[0].module
+    serials = [meta_history.serial(place.module, place.key) for place in places]
+    known = [serial for serial in serials if serial is not None]
+    return places[serials.index(min(known))].module if len(known) == len(places) else None
 
 
 def _children_first(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:

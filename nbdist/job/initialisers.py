@@ -25,7 +25,11 @@ class Initialiser:
     repeats: int | None = 1
     """How often the constructors may have made it. None if it replaces whatever they did."""
     before_tying: bool = False
-    """Whether it runs while a tensor that ``module`` shares with an earlier one is its own."""
+    """Whether it runs while a tensor that ``module`` got from another is its own."""
+
+    @property
+    def code(self) -> CodeType | None:
+        return getattr(inspect.unwrap(getattr(self.run, "func", self.run)), "__code__", None)
 
 
 def initialisers(module: nn.Module, outer: Any = None, config: Any = None) -> Iterator[Initialiser]:

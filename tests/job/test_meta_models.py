@@ -1,14 +1,29 @@
 """A model built on meta starts as its constructor would have started it."""
 
+import copy
+import gc
+from contextlib import ExitStack
+
 import pytest
 import torch
 from torch import nn
 
 import nbdist
+from nbdist import runtime
+from nbdist.compat import frameworks, meta_history
 from nbdist.job import first_values
 from nbdist.job.first_values import FirstValues
 
 CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def as_on_a_trainer():
+    runtime.worker_state.discard(meta_history._Histories)
+    with ExitStack() as undoing:
+        for undo in *meta_history.install(), frameworks.install():
+            undoing.callback(undo)
+        yield
 
 
 def on_meta(build):
@@ -64,6 +79,12 @@ def tied():
     return model
 
 
+def tied_to_the_head():
+    model = nn.Sequential(nn.Embedding(64, 32), nn.Linear(32, 64))
+    model[0].weight = model[1].weight
+    return model.double()
+
+
 def t5():
     from transformers import T5Config, T5ForConditionalGeneration
 
@@ -95,7 +116,9 @@ def transformer():
 
 
 @pytest.mark.parametrize("batch_bytes", [1, 1 << 30])
-@pytest.mark.parametrize("build", [Applied, Derived, Twice, tied, transformer, t5, gpt2, lora])
+@pytest.mark.parametrize(
+    "build", [Applied, Derived, Twice, tied, tied_to_the_head, transformer, t5, gpt2, lora]
+)
 def test_values_have_the_constructors_distribution(build, batch_bytes, monkeypatch):
     monkeypatch.setattr(first_values, "BATCH_BYTES", batch_bytes)
     torch.manual_seed(0)
@@ -140,6 +163,22 @@ def zeroed_later():
     return model
 
 
+def set_later(write, name="weight", build=lambda: nn.Linear(2, 2)):
+    def made():
+        model = build()
+        write(model.get_parameter(name))
+        return model.double()
+
+    return made
+
+
+def halve(param):
+    param.data = param.data / 2
+
+
+LORA_B = "base_model.model.model.layers.0.self_attn.q_proj.lora_B.default.weight"
+
+
 class Truncated(nn.Module):
     def __init__(self):
         super().__init__()
@@ -156,7 +195,16 @@ class Truncated(nn.Module):
         (lambda: bare(torch.int64, lambda self: self.odd[0].zero_()), "odd is on the meta"),
         (lambda: bare(torch.cfloat, lambda self: self.odd[0].zero_()), "odd is on the meta"),
         (zeroed_later, "bias was changed in place.*reset_parameters"),
-        (Truncated, "layer.weight may have been set by Truncated.__init__"),
+        (Truncated, "layer.weight was set by a function of nn.init"),
+        (lambda: copy.deepcopy(Truncated()), "layer.weight may have been set by Truncated.__init"),
+        (set_later(lambda p: p.data[0].zero_()), "weight was set through .data"),
+        (set_later(halve), "weight was set through .data"),
+        (set_later(nn.init.trunc_normal_), "weight was set by a function of nn.init"),
+        (set_later(lambda p: nn.init.orthogonal_(p.data)), "weight was set by a function"),
+        (set_later(nn.init.zeros_, "lm_head.weight", llama), "lm_head.weight was changed in"),
+        (set_later(halve, "lm_head.weight", llama), "lm_head.weight was set through .data"),
+        (set_later(nn.init.normal_, LORA_B, lora), "lora_B.default.weight was changed in"),
+        (lambda: copy.deepcopy(tied()), "0.weight is tied.*Embedding or Linear"),
         (lambda: lora(init_lora_weights="eva"), "lora_A.default.weight is on the meta"),
     ],
 )
@@ -167,6 +215,16 @@ def test_what_cannot_be_repeated_is_refused_by_name(build, message):
     with pytest.raises(ValueError, match=message):
         values_of(model)
     assert all(tensor is before[name] for name, tensor in tensors_of(model).items())
+
+
+def test_data_is_watched_only_while_a_meta_parameter_exists():
+    model = on_meta(set_later(lambda p: p.data.shape))
+    assert values_of(model).keys() == {"weight", "bias"}
+    assert "data" in vars(nn.Parameter)
+    del model
+    gc.collect()
+    assert nn.Parameter(torch.ones(1)).data.item() == 1
+    assert "data" not in vars(nn.Parameter)
 
 
 def test_a_recurrent_model_trains_like_a_real_one(cluster):
