@@ -15,6 +15,7 @@ from nbdist.sharding import coordinator, parameter
 from nbdist.sharding.buckets import Buckets
 from nbdist.sharding.coordinator import Priority, Request, Service
 from nbdist.sharding.gather import Gatherer
+from nbdist.sharding.grad_changes import GradChanges
 from nbdist.sharding.local_shards import LocalShards
 from nbdist.sharding.norms import sharded_norms
 from nbdist.sharding.precision import overwritten
@@ -48,7 +49,8 @@ class MeshStore(Store):
         self._gather_state = Service(state.uid, self._serve_state, Priority.VALUE)
         self._gather_grad = Service(state.uid, self._serve_grad, Priority.RESULT)
         self._gather_grad_now = Service(state.uid, self._serve_grad_now, Priority.VALUE)
-        self.writes = PendingWrites(lambda: state.slots, self._stored, self._store)
+        self._changes = changes = GradChanges(self.shards)
+        self.writes = PendingWrites(lambda: state.slots, self._stored, self._store, changes)
         self._norms = Service(state.uid, self._serve_norms, Priority.RESULT)
         self._rebuild()
 
@@ -121,6 +123,8 @@ class MeshStore(Store):
 
     def arrange(self, resolved: Resolved) -> None:
         self.shards.mesh = resolved.mesh
+        self._changes.apply()
+        self._changes.reset()
         self._rebuild()
 
     # Values
@@ -232,6 +236,7 @@ class MeshStore(Store):
         if grad is None:
             self.shards[slot].grad = None
             self.writes.clear_grad(slot)
+            self._changes.clear(slot)
         else:
             self.writes.hold("gradient", slot, grad)
 
@@ -249,21 +254,23 @@ class MeshStore(Store):
             reduced = [slot for slot in slots if slot not in written]
             for slot in written:
                 self.writes.scale(slot, factor)
-        held = [self.shards[slot].grad for slot in reduced]
+        reduced = [slot for slot in reduced if self.shards[slot].grad is not None]
+        self._changes.scale(reduced, factor)
         # Clipping's factor comes from norms that all share. Reading one on a GPU would wait for it.
         if not isinstance(factor, Tensor) or (len(slots) == 1 and factor.is_cpu):
-            for slot, grad in zip(reduced, held, strict=True):
-                if grad is not None:
-                    self.writes.note_factor(slot, float(factor))
-        if pending or own:
-            held += [part.get(slot) for slot in slots for part in (pending, own)]
-        if grads := [grad for grad in held if grad is not None]:
+            for slot in reduced:
+                self.writes.note_factor(slot, float(factor))
+        parts = [part for part in (pending, own) if part]
+        if grads := [part[slot] for part in parts for slot in slots if slot in part]:
             autograd.foreach_mul_(grads, factor)
 
     def grad_norms(self, slots: Sequence[Slot], order: float) -> Tensor:
         what = f"taking the norm of the gradient of {slots[0].name}"
-        norms = self._norms.request(order, what=what)
-        for slot, own in self.writes.grads.items():
+        norms, cleared = self._norms.request(order, what=what, note=self._changes.position)
+        self._changes.seen_norms(norms)
+        written = self.writes.grads
+        self._changes.check([s for s in slots if s not in written] if written else slots, cleared)
+        for slot, own in written.items():
             norms[slot] = torch.linalg.vector_norm(own, order).to(norms[slot])
         return torch.stack([norms[slot] for slot in slots])
 
@@ -336,9 +343,12 @@ class MeshStore(Store):
 
     def _read_grad(self, slot: Slot, service: Service) -> Tensor:
         phase = self._state.phase or "other"
-        stored = service.request(slot.index, phase, what=f"gathering {slot.name}.grad")
-        written = self.writes.grads.get(slot)
-        return stored if written is None else stored.copy_(written)
+        what, changes = f"gathering {slot.name}.grad", self._changes
+        stored, cleared = service.request(slot.index, phase, what=what, note=changes.position)
+        if (written := self.writes.grads.get(slot)) is not None:
+            return stored.copy_(written)
+        changes.check([slot], cleared)
+        return changes.seen(slot, stored)
 
     def _stored(self, kind: Kind, slot: Slot, phase: str = "other") -> Tensor:
         """*Together.* The whole of what the shards hold."""
@@ -405,14 +415,16 @@ class MeshStore(Store):
         return Resharder.gathering(slot, shard, "other").state(shard, *self.specs([slot]))
 
     @torch.no_grad()
-    def _serve_grad(self, request: Request) -> Tensor:
-        return self._stored("gradient", self._state.slots[request.args[0]], request.args[1])
+    def _serve_grad(self, request: Request) -> tuple[Tensor, int]:
+        cleared, (index, phase) = self._changes.align(request), request.args
+        return self._stored("gradient", self._state.slots[index], phase), cleared
 
-    def _serve_grad_now(self, request: Request) -> Tensor:
+    def _serve_grad_now(self, request: Request) -> tuple[Tensor, int]:
         """Before the reduction that would change it."""
         return self._serve_grad(request)
 
     @torch.no_grad()
-    def _serve_norms(self, request: Request) -> dict[Slot, Tensor]:
+    def _serve_norms(self, request: Request) -> tuple[dict[Slot, Tensor], int]:
+        cleared = self._changes.align(request)
         grads = {slot: self.shards[slot].grad for slot in self.slots if slot in self.shards}
-        return sharded_norms(grads, self.mesh, *request.args)
+        return sharded_norms(grads, self.mesh, *request.args), cleared

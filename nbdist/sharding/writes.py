@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from nbdist.sharding import coordinator
+from nbdist.sharding.grad_changes import GradChanges
 from nbdist.sharding.precision import overwritten
 from nbdist.sharding.replicas import alike, close_factors, differing_error
 from nbdist.sharding.reshard import movers, own_copy
@@ -41,7 +42,9 @@ class PendingWrites:
         slots: Callable[[], Sequence[Slot]],
         gather: Callable[[Kind, Slot], Tensor],
         store: Callable[[Kind, Slot, Tensor], None],
+        changes: GradChanges,
     ) -> None:
+        self._changes = changes
         self._slots, self._gather, self._store = slots, gather, store
         self.keeps = False
         """Whether this trainer will gather after the next step, for aliases that code keeps."""
@@ -68,10 +71,12 @@ class PendingWrites:
         self._factors.pop(slot, None)
 
     def drop(self, slot: Slot) -> None:
+        self._changes.replace(slot)
         self.values.pop(slot, None)
         self.clear_grad(slot)
 
     def clear_grads(self) -> None:
+        self._changes.reset()
         self.grads.clear()
         self._factors.clear()
 
@@ -120,6 +125,7 @@ class PendingWrites:
     @torch.no_grad()
     def agree(self, strict: bool = True) -> None:
         """Store the first writer's of each disputed tensor. If ``strict``, raise if they differ."""
+        self._changes.apply()
         differing = self._scaled_apart()
         self._factors.clear()
         for kind, index in list(self._disputed):
@@ -137,6 +143,7 @@ class PendingWrites:
     @torch.no_grad()
     def average_grads(self, used: int) -> None:
         """DDP's backward averages what each had before. ``used`` has a bit for each slot."""
+        self._changes.reducing(used)
         for key in [key for key in self._disputed if key[0] == "gradient" and used >> key[1] & 1]:
             slot, own = self._own(*key)
             mean = own / movers().size
@@ -147,6 +154,7 @@ class PendingWrites:
 
     def flush(self) -> None:
         """For a trainer that was stopped in a vote, and makes the change late."""
+        self._changes.apply()
         for kind, held in self._held.items():
             for slot, whole in list(held.items()):
                 self._commit(kind, slot, whole)
@@ -170,6 +178,8 @@ class PendingWrites:
     def _commit(self, kind: Kind, slot: Slot, whole: Tensor) -> None:
         with torch.inference_mode(False), torch.no_grad():
             self._store(kind, slot, whole)
+        if kind == "gradient":
+            self._changes.replace(slot)
         self._held[kind].pop(slot, None)
 
 
