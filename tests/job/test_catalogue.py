@@ -12,6 +12,7 @@ import pytest
 
 import nbdist
 from tests.job.catalogue import USES, loop
+from tests.support.cases import mostly_slow
 
 SEED = os.environ.get("NBDIST_CATALOGUE_SEED", "0")
 EDITS = [(1, "before"), (2, "before"), (1, "grads"), (1, "stepped"), (2, "update")]
@@ -47,6 +48,12 @@ def draws(name):
     return [((name,), (first, second), edit), ((name,), tuple(others), rng.choice(EDITS))]
 
 
+def with_stages(name):
+    """Stages before the edit or after it."""
+    rng = random.Random(f"{SEED} {name} staged")
+    return (name,), tuple(rng.sample(["staged", rng.choice(loop.PLANS)], 2)), rng.choice(EDITS)
+
+
 def test_the_catalogue_is_large_and_mostly_may_not_raise():
     assert sum(use.error is None for use in USES.values()) >= 100
 
@@ -78,6 +85,17 @@ def test_a_draw_of_uses_with_remote_modules(cluster, part):
 def test_what_a_remote_module_cannot_do_is_named(cluster):
     names = [n for n, use in USES.items() if "remote" in use.plans and len(use.plans) < 4]
     check(cluster, [((n,), ("remote",) * 2, None) for n in (*names, "HookOnTheAccumulateGradNode")])
+
+
+@pytest.mark.parametrize("part", mostly_slow(range(2 * PARTS), lambda part: part == 0))
+def test_a_draw_of_uses_with_stages(cluster, part):
+    check(cluster, map(with_stages, QUICK[part :: 2 * PARTS]))
+
+
+@pytest.mark.parametrize("others", ["scale_and_clip", "clear"])
+def test_one_trainer_reads_gradients_that_the_others_have_changed(cluster, others):
+    names = (f"one_trainer_logs_gradients_while_the_others_{others}",)
+    check(cluster, [(names, (plan, plan), EDITS[0]) for plan in ("sharded", "served", "staged")])
 
 
 def test_a_difference_and_an_unrecorded_error_are_reported(cluster):

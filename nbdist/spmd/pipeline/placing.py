@@ -33,9 +33,10 @@ def check_cuts(trace: GraphTrace, cuts: Sequence[str]) -> None:
     for stage in sorted(set(range(len(cuts) + 1)) - busy):
         start = f"from {cuts[stage - 1]} " if stage else ""
         stop = f"up to {cuts[stage]}" if stage < len(cuts) else "on"
+        cause = "".join(f" Note that {fallback}." for fallback in list(trace.fallbacks)[:1])
         raise PlanError(
             f"Stage {stage} would have nothing to compute: no op {start}{stop} can run on a stage. "
-            "Move the cut, or use fewer stages.",
+            f"Move the cut, or use fewer stages.{cause}",
             "stages",
             cuts[min(stage, len(cuts) - 1)],
         )

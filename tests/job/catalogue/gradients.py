@@ -5,9 +5,10 @@ import torch.distributed as dist
 from torch import nn
 
 from tests.job.catalogue.parameters import DIFFERENT
-from tests.job.catalogue.uses import at, use
+from tests.job.catalogue.uses import MODEL_AXIS, at, use
 
 CLEARED = r"gradient of \S+ was cleared or moved"
+NOTHING_TO_STAGE = "nothing to compute.*has a gradient hook"
 UNREDUCED = r"\S+\.grad can't be read"
 
 
@@ -39,6 +40,24 @@ def one_trainer_logs_gradients(r):
     return (r.w.grad.norm(), r.w.grad.abs().mean()) if r.rank == 0 else None
 
 
+@at("grads")
+def one_trainer_logs_gradients_while_the_others_scale_and_clip(r):
+    def log():
+        return ([p.grad.clone() for p in r.params], r.w.grad.norm(1)) if r.rank == 0 else None
+
+    seen = [log()]
+    for p in r.params:
+        p.grad.mul_(0.5)
+    seen += [log(), nn.utils.clip_grad_norm_(r.params, 0.01), log()]
+    r.w.grad.mul_(3)
+    return seen
+
+
+@at("stepped", raises="another trainer has already cleared")
+def one_trainer_logs_gradients_while_the_others_clear(r):
+    return [p.grad.clone() for p in r.params] if r.rank == 0 else None
+
+
 @at("stepped")
 def gradients_outlive_the_step(r):
     return r.w.grad
@@ -53,7 +72,7 @@ class FisherInformation:
         return self.total
 
 
-@at("before", raises=r"gradient of \S+ alone", under=["split"])
+@at("before", raises=r"gradient of \S+ alone", under=MODEL_AXIS)
 def autograd_grad_of_the_weights(r):
     return torch.autograd.grad(r.model(r.batch(1)).sum(), r.params)
 
@@ -224,14 +243,14 @@ def accumulate_under_no_sync(r):
         r.loss(1).backward()
 
 
-@at("before", raises=UNREDUCED, under=["split", "remote"])
+@at("before", raises=UNREDUCED, under=MODEL_AXIS | {"remote"})
 def read_own_gradients_under_no_sync(r):
     with r.no_sync():
         r.loss(1).backward()
     return r.w.grad, r.w.grad.norm()
 
 
-@at("before", raises=UNREDUCED, under=["split", "remote"])
+@at("before", raises=UNREDUCED, under=MODEL_AXIS | {"remote"})
 def clip_each_microbatch(r):
     r.loss(2).backward()
     with r.no_sync():
@@ -323,13 +342,13 @@ def tensor_hook_added_late(r):
         r.w.register_hook(lambda grad: grad * (1 + r.rank))
 
 
-@at("ready")
+@at("ready", raises=NOTHING_TO_STAGE, under=["staged"])
 def post_accumulate_hooks_from_before(r):
     for p in r.params:
         p.register_post_accumulate_grad_hook(_clamp)
 
 
-@at("start")
+@at("start", raises=NOTHING_TO_STAGE, under=["staged"])
 def post_accumulate_hooks_added_after(r):
     for p in r.params:
         p.register_post_accumulate_grad_hook(_clamp)

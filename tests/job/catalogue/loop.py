@@ -42,6 +42,8 @@ def plan_for(kind, model):
         return Plan(place={n: one[i % 3] for i, (n, one) in enumerate(zip(params, choices))})  # noqa: B905
     if kind == "remote":
         return Plan(run={"a": "ps0", "b": "trainer1"}, place={"head.*": "ps0"})
+    if kind == "staged":
+        return Plan(mesh={"pp": 2}, stages=["b"], microbatches=4)
     if kind == "split":
         first = next(name for name, p in params.items() if name.startswith("a.") and p.dim() == 2)
         return Plan(mesh={"tp": 2}, place={first: ("tp", None)})

@@ -11,7 +11,7 @@ from torch import nn, optim
 from torch.nn.utils import parametrizations, parametrize, prune
 from torch.utils.checkpoint import checkpoint
 
-from tests.job.catalogue.uses import ELSEWHERE, at, use
+from tests.job.catalogue.uses import ELSEWHERE, MODEL_AXIS, at, use
 
 DIFFERENT = r"trainers have changed \S+ in different ways"
 ALONE = r"gradient of \S+ alone"
@@ -60,7 +60,7 @@ class WeightNoiseIsUndoneBeforeTheStep:
         r.w.data.sub_(self.noise)
 
 
-@use(raises=DIFFERENT, under=["split"])
+@use(raises=DIFFERENT, under=MODEL_AXIS)
 class OwnWeightNoiseIsUndoneByACopy:
     def before(self, r):
         self.clean = r.w.detach().clone()
@@ -218,7 +218,7 @@ def two_entries_are_exchanged_in_each_of_two_rows(r):
 # Gradients
 
 
-@use(raises=ALONE + "|b runs on .* differentiated twice", under=["split", "remote"])
+@use(raises=ALONE + "|b runs on .* differentiated twice", under=MODEL_AXIS | {"remote"})
 class AnInnerStepIsDifferentiated:
     def before(self, r):
         own = dict(r.model.named_parameters())
@@ -248,7 +248,7 @@ def a_penalty_on_the_gradient_of_an_input(r):
     return slope.square().mean()
 
 
-@at("backward", raises=ALONE, under=["split"])
+@at("backward", raises=ALONE, under=MODEL_AXIS)
 def backward_with_a_seed_and_inputs(r, loss):
     torch.autograd.backward([loss], [loss.new_tensor(0.5)], inputs=r.params)
 
@@ -344,7 +344,7 @@ class KroneckerFactorsFromModuleHooks:
         return self.seen["g"].T @ self.seen["x"]
 
 
-@use(raises="given a gradient hook or retain_grad", under=["split"])
+@use(raises="given a gradient hook or retain_grad", under=MODEL_AXIS)
 class FeaturesFromAHookJoinTheLoss:
     def start(self, r):
         self.features = []

@@ -22,8 +22,9 @@ An entry is a class whose methods are named after moments of the loop, or one fu
 
 from dataclasses import dataclass
 
-ELSEWHERE = frozenset(["sharded", "served", "mixed", "split", "remote"])
+ELSEWHERE = frozenset(["sharded", "served", "mixed", "split", "remote", "staged"])
 """The plans under which some parameter is not replicated."""
+MODEL_AXIS = frozenset(["split", "staged"])
 
 
 @dataclass(frozen=True)
