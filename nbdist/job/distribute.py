@@ -63,6 +63,7 @@ def distribute(
     first = target(found, plan, comm.world().workers, None)
     for old in registry.open_jobs():
         old.lazy_entries.gather_held()
+        old.model_axes.unread.fetch_held()
     uid = _agree(name, found, first)
     if traced is not None:
         traced = completing.choose_example(traced)

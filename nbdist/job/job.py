@@ -263,6 +263,7 @@ class Job:
         if self.closed:
             return
         self.state.run_after_step()
+        self.model_axes.unread.fetch_held()
         with self.adopter.closing():
             self.mover.quiesce()
         dense = [slot for slot in self.state.intercepted if slot.info.kind != "table"]
@@ -331,6 +332,7 @@ class Job:
             return
         self.state.closed = reason
         self.model_axes.stop()
+        self.model_axes.unread.clear()
         self.unsharded.discard_all()
         for slot in self.state.slots:
             precision.stop_casting(slot.param)

@@ -66,10 +66,12 @@ def settle() -> None:
     jobs = open_jobs()
     for job in jobs:
         job.lazy_entries.gather_held()
+        job.model_axes.unread.fetch_held()
         job.unsharded.write_back()
     if any(job.state.intercepted and job.state.lockstep for job in jobs):
         coordinator.together("the end of the cell")
     for job in jobs:
+        job.model_axes.unread.clear()
         job.state.run_after_step()
         job.refresh()
         job.gradients.settle()
