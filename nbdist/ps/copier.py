@@ -19,6 +19,7 @@ class HostCopies:
         self._left: deque[tuple[Tensor, Tensor]] = deque()
         self._helping = threading.Lock()
         self._error: Exception | None = None
+        self.pending = False
 
     def start(self, target: Tensor, source: Tensor) -> None:
         """Where PyTorch has several threads, it shares a copy among them itself."""
@@ -26,6 +27,7 @@ class HostCopies:
             target.copy_(source)
         else:
             self._left.append((target, source))
+            self.pending = True
             runtime.state(_Copier).tasks.put(self)
 
     def wait(self) -> None:

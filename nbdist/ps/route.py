@@ -40,11 +40,10 @@ class _Bucket:
 class Route:
     """Requests wait here until they fill a bucket, or an answer is needed.
 
-    A GPU tensor starts for pinned memory at once. Its bucket is sent when the next one is full, so
-    that the GPU has a bucket's work to do while the host waits for the copy and sends it.
-
     Backward fills the same buckets at every step. So a bucket that begins as one did before is laid
-    out like it in the transport's memory, and each gradient goes there as it comes.
+    out like it in the transport's memory, and each gradient starts for there as it comes. One on a
+    GPU starts for pinned memory. A bucket with copies under way is sent when the next one is full,
+    so that backward does not wait for them.
     """
 
     def __init__(self, handle: Handle) -> None:
@@ -81,7 +80,10 @@ class Route:
         """Send all buckets but the last ``keep``."""
         if self._open.requests:
             bucket, self._open = self._open, _Bucket()
-            self._full.append(bucket)
+            if self._full and not bucket.bytes:
+                self._full[-1].requests += bucket.requests
+            else:
+                self._full.append(bucket)
         while len(self._full) > keep:
             bucket = self._full.popleft()
             bucket.download.wait()
@@ -104,7 +106,7 @@ class Route:
         bucket.requests.append(request)
         bucket.bytes += size
         if bucket.bytes >= BUCKET_BYTES:
-            self.flush(keep=bucket.download.pending)
+            self.flush(keep=bucket.download.pending or bucket.copies.pending)
 
 
 class Part(NamedTuple):

@@ -110,7 +110,7 @@ def steady_step(cluster, plan, build, batch=random_rows, like_ddp=True):
 
 @pytest.mark.parametrize(
     ("depth", "on_gpu", "transport"),
-    [(2, False, "p2p"), (2, True, "shm"), (20, False, "shm"), (20, True, "p2p")],
+    [(2, False, "p2p"), (2, True, "shm"), (20, False, "shm"), (20, True, "p2p"), (2, True, "tcp")],
 )
 def test_a_step_syncs_at_most_twice_a_bucket(real_gpus, depth, on_gpu, transport):
     plan = Plan(place={"*": f"ps0/{real_gpus.devices['ps0'] if on_gpu else 'cpu'}"})

@@ -2,13 +2,16 @@
 
 import random
 import threading
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 
-from nbdist.ps import staleness
+from nbdist.ps import staleness, unit
 from nbdist.ps.dense.block import BlockOperation, HostedBlock
-from nbdist.ps.optimizers import Recipe
+from nbdist.ps.dense.updaters import run_together
+from nbdist.ps.optimizers import Recipe, hyperparameters
 
 OPTIONS = {"lr": 1.0}, {}
 
@@ -68,6 +71,48 @@ def test_a_slow_update_does_not_delay_another_block():
     release.set()
     thread.join()
     assert waiting[0].tolist() == [-1.0] * 3
+
+
+@pytest.mark.parametrize(
+    "optimize",
+    [partial(torch.optim.SGD, momentum=0.9), torch.optim.AdamW, torch.optim.Adagrad],
+)
+def test_blocks_share_a_call_of_the_optimizer_and_keep_their_own_state(optimize):
+    params = [torch.randn(size, dtype=torch.float64, requires_grad=True) for size in (2, 3, 4)]
+    optimizer = optimize(params, lr=0.1)
+    recipe, group = Recipe.of(optimizer), optimizer.param_groups[0]
+    options = hyperparameters(group), {}
+    blocks = [HostedBlock("w", 0, p.detach(), 1, True, recipe, options) for p in params]
+    for number, used in enumerate([(0, 1, 2), (1, 2), (0, 1), (2,), (0, 1, 2)]):
+        optimizer.zero_grad()
+        group["lr"] *= 0.5
+        options = hyperparameters(group), {}
+        for param, block in ((params[i], blocks[i]) for i in used):
+            param.grad = torch.randn_like(param)
+            send(block, 0, "push", 2 * param.grad)
+            send(block, 0, "reduce", number, None)
+            assert block.submit(0, BlockOperation("update", (number, 0.5, options)))
+        optimizer.step()
+        with mock.patch.object(unit, "bare_step", side_effect=unit.bare_step) as stepping:
+            run_together([blocks[i] for i in used])
+        assert stepping.call_count == 1
+    for param, block in zip(params, blocks, strict=True):
+        torch.testing.assert_close(read(block, 0)[0], param.detach())
+        torch.testing.assert_close(read(block, 0, "state")[0], optimizer.state[param])
+
+
+def test_a_shared_call_that_fails_is_an_error_on_each_of_its_blocks():
+    blocks, options = [make(1), make(1)], ({"lr": "fast"}, {})
+    for block in blocks:
+        send(block, 0, "push", torch.ones(3))
+        send(block, 0, "reduce", 0, None)
+        block.submit(0, BlockOperation("update", (0, 1.0, options)))
+    run_together(blocks)
+    for block in blocks:
+        assert isinstance(read(block, 0)[0], TypeError)
+        assert read(block, 0, "reset") == [None]
+        step(block, 0, 1.0)
+        assert read(block, 0)[0].tolist() == [-1.0] * 3
 
 
 def test_recovery_drops_only_what_some_trainer_never_sent():

@@ -146,6 +146,20 @@ def test_a_write_to_a_loan_reaches_nobody_and_does_not_last(cluster):
     assert cluster.call(borrow, on=0) == {"trainer0": (True, [2.0])}
 
 
+def test_a_write_to_a_loan_does_not_last_in_a_steady_loop(cluster):
+    def borrow():
+        box, seen = ps.host(PS0, "steady loan", Box), []
+        for number in range(30):
+            loan = box.call("bump").result().numpy()
+            seen.append(float(loan[5000]))
+            if number % 4 == 3:
+                loan[5000] = -7
+        box.close()
+        return seen
+
+    assert cluster.call(borrow, on=0) == {"trainer0": list(range(1, 31))}
+
+
 def test_without_shared_memory_it_falls_back_and_says_so(cluster):
     def squeezed():
         os.environ["NBDIST_SHM_LIMIT"] = "1000"

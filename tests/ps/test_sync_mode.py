@@ -1,6 +1,7 @@
 """Sync mode against DDP, on one to three servers and over both transports."""
 
 from itertools import product
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from nbdist import Plan, comm
+from nbdist.ps import route
+from nbdist.ps.transports.shared import SharedMemory
 from tests.job.twins import Twins, accumulating_step, adamw, ordinary_step
 from tests.ps.support import using
 from tests.support.cases import mostly_slow
@@ -58,7 +61,7 @@ def train(plan, optimizer="adamw", steps=5, step=ordinary_step, **options):
     twins.check()
 
 
-GRID = product(PLANS, ["sgd", "adamw", "adagrad"], ["shm", "p2p"])
+GRID = [*product(PLANS, ["sgd", "adamw", "adagrad"], ["shm", "p2p"]), (3, "adamw", "tcp")]
 QUICK = {(1, "sgd", "p2p"), (2, "adagrad", "shm"), (3, "adamw", "shm"), (3, "adamw", "p2p")}
 
 
@@ -157,3 +160,40 @@ def test_bfloat16(cluster):
         twins.check()
 
     cluster.call(run)
+
+
+class Branches(nn.ModuleList):
+    """Each weight is large enough to be copied on another thread. Two fill a bucket of the test."""
+
+    def __init__(self):
+        super().__init__(nn.Linear(200, 200 + n % 2) for n in range(5))
+
+    def forward(self, x, used):
+        return sum(self[n](x).tanh().sum() for n in used)
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_buckets_follow_a_backward_that_changes(cluster, transport):
+    every = range(5)
+    passes = [every, every, (0, 1, 3, 4), (4,), (2, 1, 0, 3, 4), every, every, every]
+
+    def step(side, number):
+        generator = torch.Generator().manual_seed(10 * number + torch.distributed.get_rank())
+        x = torch.randn(2, 200, generator=generator).to(comm.world().device, torch.float64)
+        side.call(x, passes[number]).backward()
+        side.optimizer.step()
+        side.optimizer.zero_grad()
+
+    def run():
+        twins = Twins(Plan(place={"*": "ps0/cpu"}), Branches, OPTIMIZERS["sgd"])
+        with mock.patch.object(route, "BUCKET_BYTES", 600_000):
+            twins.train(len(passes) - 1, step)
+            with mock.patch.object(
+                SharedMemory, "_copy", autospec=True, side_effect=SharedMemory._copy
+            ) as copying:
+                twins.train(1, step)
+        twins.check()
+        assert not copying.called or comm.world().device.type == "cuda"
+
+    with using(cluster, transport):
+        cluster.call(run)

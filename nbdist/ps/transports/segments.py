@@ -95,6 +95,12 @@ def revert(memory: np.ndarray) -> None:
         _libc.madvise(address, len(memory), mmap.MADV_DONTNEED)
 
 
+def page_faults() -> int:
+    """This process's, or 0 where they are not counted. A private mapping's first write is one."""
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return usage.ru_minflt + usage.ru_majflt
+
+
 def _was_written(address: int, size: int) -> bool:
     """Ask the kernel, since faulting every page in again would cost as much as a copy."""
     pages = -(-size // mmap.PAGESIZE)

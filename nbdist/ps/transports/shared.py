@@ -72,6 +72,7 @@ class SharedMemory(Transport):
         self._announced: set[int] = set()
         self._dropped: list[int] = []
         self._mapped: dict[int, np.ndarray] = {}
+        self._reverted: dict[int, int] = {}  # the page faults so far, at each mapping's `revert`
         self._warned = False
 
     def pack(self, tensors: Sequence[Tensor]) -> tuple[Any, list[int]]:
@@ -99,12 +100,14 @@ class SharedMemory(Transport):
             inline = isinstance(where, bytes)
             memory = np.frombuffer(bytearray(where), np.uint8) if inline else self._mapped[where]
             copies = iter(buffers.lease(memory, copied, buffers.lay_out(copied)[0]))
+        faults = segments.page_faults() if any(one is not None for one in references) else 0
         tensors = [
-            next(copies) if reference is None else self._dereference(reference, spec)
+            next(copies) if reference is None else self._dereference(reference, spec, faults)
             for spec, reference in zip(specs, references, strict=True)
         ]
         for number in dropped:
             self._mapped.pop(number, None)
+            self._reverted.pop(number, None)
         return tensors
 
     def reserve(self, specs: Sequence[Spec]) -> list[Tensor]:
@@ -172,9 +175,11 @@ class SharedMemory(Transport):
             weakref.finalize(segment, self._dropped.append, segment.number)
         return segment.number
 
-    def _dereference(self, number: int, spec: Spec) -> Tensor:
+    def _dereference(self, number: int, spec: Spec, faults: int) -> Tensor:
         memory = self._mapped[number]
-        segments.revert(memory)
+        if not faults or self._reverted.get(number) != faults:
+            segments.revert(memory)
+            self._reverted[number] = faults
         return buffers.view(memory, spec, 0)
 
     def _warn(self, error: OSError) -> None:
