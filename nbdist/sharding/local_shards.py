@@ -142,7 +142,8 @@ class LocalShards(dict[Slot, LocalShard]):
         tile = layout.ranges(slot.info.shape, mesh, self.rank)
         if (part := move.source.read_shard(slot, tile)) is not None:
             if tiles[self.rank] is None:
-                return LocalShard(tiles, part.value.new_empty(0))
+                grad = None if part.grad is None else part.value.new_empty(0)
+                return LocalShard(tiles, part.value.new_empty(0), grad)
             return LocalShard(tiles, part.value, part.grad, part.state)
         old = self.of(slot) if from_here else self._on_trainer0(move)
         new = Resharder(slot.name, old.tiles, tiles).shard(old, move.spec)

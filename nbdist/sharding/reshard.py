@@ -131,21 +131,20 @@ class Resharder:
         """Element-wise entries move as the value does; the others come with ``spec``."""
         moved, like, tile = {}, shard.value, self.new[movers().rank]
         for key, entry in spec.state.items():
-            if isinstance(entry, _Elementwise):
+            if isinstance(entry, Elementwise):
                 moved[key] = self._beside(like, shard.state.get(key), entry, "optimizer")
             elif tile is not None:
-                entry = _map_leaves(entry, lambda leaf: _arrived(leaf, like.device))
-                moved[key] = uncut(entry, shape_of(tile))
+                moved[key] = uncut(arrived(entry, like.device), shape_of(tile))
         return {} if tile is None else moved
 
     def shard(self, shard: LocalShard, spec: ContentSpec) -> LocalShard:
         value, grad = self.tensor(shard.value, "parameter"), None
         if spec.grad is not None:
-            entry = _Elementwise(shard.value.dtype, spec.grad == "sparse")
+            entry = Elementwise(shard.value.dtype, spec.grad == "sparse")
             grad = self._beside(shard.value, shard.grad, entry, "gradient")
         return LocalShard(self.new, value, grad, self.state(shard, spec))
 
-    def _beside(self, like: Tensor, own: Tensor | None, entry: "_Elementwise", kind: str) -> Tensor:
+    def _beside(self, like: Tensor, own: Tensor | None, entry: "Elementwise", kind: str) -> Tensor:
         """Move a tensor that has the value's shape, and that this trainer may lack."""
         local = like.new_zeros(like.shape, dtype=entry.dtype) if own is None else own.to_dense()
         moved = self.tensor(local, kind)
@@ -183,7 +182,9 @@ def bare(entry: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class _Elementwise:
+class Elementwise:
+    """In a `ContentSpec`, stands for an entry of optimizer state that has the value's shape."""
+
     dtype: torch.dtype
     sparse: bool
 
@@ -197,7 +198,7 @@ class _OnDevice:
 
 def _describe(entry: Any, value: Tensor) -> Any:
     if is_elementwise(entry, value):
-        return _Elementwise(entry.dtype, entry.is_sparse)
+        return Elementwise(entry.dtype, entry.is_sparse)
     return _map_leaves(bare(entry), lambda leaf: _leaving(leaf, value.device))
 
 
@@ -205,8 +206,9 @@ def _leaving(leaf: Any, device: torch.device) -> Any:
     return _OnDevice(leaf.cpu()) if isinstance(leaf, Tensor) and leaf.device == device else leaf
 
 
-def _arrived(leaf: Any, device: torch.device) -> Any:
-    return leaf.value.to(device) if isinstance(leaf, _OnDevice) else leaf
+def arrived(entry: Any, device: torch.device) -> Any:
+    """Any other entry of a `ContentSpec`, for a parameter on ``device``."""
+    return _map_leaves(entry, lambda x: x.value.to(device) if isinstance(x, _OnDevice) else x)
 
 
 def _map_leaves(entry: Any, change: Callable[[Any], Any]) -> Any:

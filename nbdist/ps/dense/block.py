@@ -17,11 +17,14 @@ import torch
 from torch import Tensor
 
 from nbdist.ps import unit
+from nbdist.ps.dense import pieces
 from nbdist.ps.optimizers import Recipe
 from nbdist.ps.pinned import upload
 from nbdist.ps.transports.shared import shared_copy
 from nbdist.sharding.replicas import alike, close_factors, differing_error
 from nbdist.sharding.reshard import is_elementwise
+from nbdist.sharding.store import Content
+from nbdist.sharding.tiles import Tile, whole_tile
 
 JOINT = ("reduce", "update")
 # Up to this many trainers' gradients are kept apart and summed by rank, so runs repeat exactly.
@@ -392,6 +395,19 @@ class HostedBlock:
         state = self._own(rank, "state", self.unit.state) if self.sync else self.state(rank)
         value = self._own(rank, "value", self.value) if self.sync else self.value.clone()
         return self.name, self.start, value, state
+
+    def piece(
+        self, rank: int, box: Tile, names: Sequence[pieces.Name], factor: float
+    ) -> pieces.Piece:
+        """For a move, while nothing changes. Whoever asks, it is the block as trainer0 sees it."""
+        value, grad = self._own(0, "value", self.value), self._own(0, "grad", self._lanes[0].grad)
+        content = Content(value, grad, self._own(0, "state", self.unit.state))
+        tile = whole_tile(value.shape)
+        tile = (((self.start, self.start + len(value)),), *tile[1:]) if tile else tile
+        piece = pieces.piece_of(content, tile, box, names)
+        if factor != 1 and pieces.GRAD in piece:
+            piece[pieces.GRAD] = unit.scale(piece[pieces.GRAD].clone(), factor)
+        return piece
 
     def staleness(self, rank: int) -> dict[int, int]:
         return dict(self._staleness[rank])

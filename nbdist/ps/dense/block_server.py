@@ -1,20 +1,25 @@
 """The blocks of one job on one worker. Trainers reach it through `nbdist.ps.host`."""
 
 import itertools
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from nbdist import comm, runtime
-from nbdist.ps import server, unit
+from nbdist.plan import Device
+from nbdist.ps import client, server, unit
+from nbdist.ps.dense import pieces
 from nbdist.ps.dense.block import BlockOperation, HostedBlock
 from nbdist.ps.dense.updaters import Updaters
 from nbdist.ps.optimizers import Recipe
 from nbdist.ps.route import Request
+from nbdist.sharding.store import Content
+from nbdist.sharding.tiles import Tile
 
 
 def block_server_key(job_uid: str) -> str:
@@ -24,7 +29,40 @@ def block_server_key(job_uid: str) -> str:
 class BlockServer:
     def __init__(self) -> None:
         self.blocks: dict[str, HostedBlock] = {}
+        self._arriving: dict[str, pieces.Assembly] = {}
         self._stop_metering = comm.meter.memory_source(self._memory, thread_safe=True)
+
+    def expect(self, key: str, tile: Tile, entries: pieces.Entries, device: str) -> None:
+        """Begin a block, which `fill` then gets piece by piece, from any workers."""
+        self._arriving[key] = pieces.Assembly(tile, entries, comm.world().local_device(device))
+
+    def fill(self, key: str, box: Tile, piece: pieces.Piece) -> None:
+        self._arriving[key].put(box, piece)
+
+    def relay(self, own_key: str, orders: Sequence[tuple[Any, ...]]) -> list[dict[str, int]]:
+        """`fill` new blocks, here or on other workers, from old ones. Gives each order's bytes."""
+        others = {order[1] for order in orders} - {comm.world().name}
+        sizes: list[Counter[str]] = []
+        replies: deque[client.Reply] = deque()
+        with ExitStack() as stack:
+            hosts = {
+                one: stack.enter_context(closing(client.host(Device(one), own_key, BlockServer)))
+                for one in others
+            }
+            for key, worker, new_key, boxes, names, factor in orders:
+                sizes.append(Counter())
+                for box in boxes:
+                    (piece,) = server.result(self.ask([(key, "piece", box, names, factor)]))
+                    sizes[-1].update(pieces.bytes_by_kind(piece))
+                    if worker in hosts:
+                        replies.append(hosts[worker].call(BlockServer.fill, new_key, box, piece))
+                    else:
+                        self.fill(new_key, box, piece)
+                    if len(replies) == pieces.IN_FLIGHT:
+                        replies.popleft().result()
+            for reply in replies:
+                reply.result()
+        return list(map(dict, sizes))
 
     def create(
         self,
@@ -33,24 +71,29 @@ class BlockServer:
         sync: bool,
         recipe: Recipe | None,
         options: unit.Options | None,
-        content: tuple[Tensor | Callable[[Any], Tensor], Tensor | None, dict[str, Any]],
+        state: dict[str, Any],
+        reader: Callable[[Any], Tensor] | None,
     ) -> None:
-        """``where`` is the parameter's name, the block's first row, and its device.
+        """Make a block of what has arrived, or of the value that ``reader`` reads from a file.
 
-        In place of its value, ``content`` may have a function that reads it from a file.
+        ``where`` is the parameter's name, the block's first row, and its device. ``state`` has
+        every key of the optimizer's state, and the entries that did not come in pieces.
         """
-        here, (name, start, device), (value, grad, state) = comm.world(), where, content
-        value = value(here.local_device(device)) if callable(value) else value
-        value = value.to(here.local_device(device))
-        grad = None if grad is None else grad.to(value.device)
-        block = HostedBlock(name, start, value, len(here.trainers), sync, recipe, options, grad)
+        here, (name, start, device) = comm.world(), where
+        if reader is None:
+            content = self._arriving.pop(key).finish()
+        else:
+            content = Content(reader(here.local_device(device)).to(here.local_device(device)))
+        value, grad, trainers = content.value, content.grad, len(here.trainers)
+        block = HostedBlock(name, start, value, trainers, sync, recipe, options, grad)
         if state:
-            block.unit.state = state
+            block.unit.state = state | content.state
         self.blocks[key] = block
 
     def drop(self, keys: Sequence[str]) -> None:
         for key in keys:
             self.blocks.pop(key, None)
+            self._arriving.pop(key, None)
 
     def tell(self, requests: Sequence[Request]) -> None:
         """Queue operations whose results are not wanted."""

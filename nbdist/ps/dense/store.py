@@ -16,6 +16,7 @@ from nbdist.ps import optimizers, unit
 from nbdist.ps.dense import rows, staging
 from nbdist.ps.dense.block import HostedBlock
 from nbdist.ps.dense.geo import LocalCopy
+from nbdist.ps.dense.leaving import Leaving, describe
 from nbdist.ps.dense.servers import Servers
 from nbdist.ps.dense.tensor import ServedTensor
 from nbdist.ps.ledger import Factor
@@ -28,6 +29,7 @@ from nbdist.sharding import coordinator
 from nbdist.sharding.precision import CastOf, overwritten
 from nbdist.sharding.state import JobState
 from nbdist.sharding.store import Content, ContentSpec, Move, ParamGroup, Slot, Store
+from nbdist.sharding.tiles import Tile, whole_tile
 from nbdist.sharding.unsharded import UnshardedCache
 
 
@@ -42,7 +44,7 @@ class ServedStore(Store):
     ) -> None:
         super().__init__()
         self.job, self._unsharded = job, unsharded
-        self._leaving: dict[Slot, staging.Leaving] = {}
+        self._leaving: dict[Slot, Leaving] = {}
         self.served: dict[Slot, ServedTensor] = {}
         self._copies: dict[Slot, LocalCopy] = {}
         self._staged: dict[Slot, tuple[ServedTensor, LocalCopy | None]] = {}
@@ -75,13 +77,17 @@ class ServedStore(Store):
     def specs(self, slots: Sequence[Slot]) -> list[ContentSpec]:
         options = self._options()
         self._leaving = {
-            slot: staging.Leaving(self.served[slot], self._holder(slot), options.get(slot))
+            slot: Leaving(self.served[slot], self._holder(slot), options.get(slot))
             for slot in slots
         }
-        return staging.describe(list(self._leaving.values()))
+        return describe(list(self._leaving.values()))
 
     def export(self, slot: Slot, spec: ContentSpec) -> Content | None:
-        return self._leaving.pop(slot).export(spec)
+        whole = whole_tile(slot.info.shape)
+        return self._leaving[slot].read(whole, spec) if comm.world().rank == 0 else None
+
+    def read_shard(self, slot: Slot, tile: Tile) -> Content:
+        return self._leaving[slot].read(tile, self._leaving[slot].spec)
 
     def stage(self, moves: Sequence[Move], resolved: Resolved) -> None:
         options, pairs = self._options(), []
@@ -96,7 +102,8 @@ class ServedStore(Store):
             served = ServedTensor(move.slot, parts, mode_of(move.placement, resolved.plan))
             self._staged[move.slot] = served, None
             pairs.append((move, served))
-        staging.create_blocks(pairs, recipes, options)
+        leaving = {move.slot: self._leaving[move.slot] for move in moves if move.source is self}
+        staging.create_blocks(pairs, leaving, recipes, options)
         for move, served in pairs:
             if served.mode == "geo":
                 copy = LocalCopy(served, recipes[move.slot], options.get(move.slot))

@@ -120,14 +120,16 @@ class ServedTensor:
         self._pushed = True
 
     def finish_grad(self, step: int) -> None:
-        factor = self._weight()
+        factor = self.grad_factor()
         for part in self.parts:
             part.route.tell((part.key, HostedBlock.reduce, step, factor))
         self._ledger.reset(_SUM)
         self._pushed = False
 
     def read_grad(self, phase: str) -> Tensor:
-        grad = self.fetch(HostedBlock.grad, (self._weight() or 0.0), kind="gradient", phase=phase)
+        grad = self.fetch(
+            HostedBlock.grad, (self.grad_factor() or 0.0), kind="gradient", phase=phase
+        )
         if grad is None:
             return torch.zeros(self.shape, dtype=self.slot.dtype, device=self.device)
         return upload(grad, self.device, copy=True)
@@ -155,7 +157,7 @@ class ServedTensor:
         self._rescale_pushed(factor)
 
     def norm(self, of_blocks: Sequence[float], order: float) -> float:
-        if not (factor := abs(self._weight() or 0.0)):
+        if not (factor := abs(self.grad_factor() or 0.0)):
             return 0.0
         if len(of_blocks) == 1:
             return of_blocks[0] * factor
@@ -166,7 +168,7 @@ class ServedTensor:
 
     def commit(self) -> float | None:
         """The factor for this step's update, or None if there is no gradient to apply."""
-        if (factor := self._weight()) is None:
+        if (factor := self.grad_factor()) is None:
             return None
         self._ledger.reset(_SUM)
         if self._kept is not None:
@@ -181,7 +183,8 @@ class ServedTensor:
         self._unsent, self._pushed, self.unchecked = None, False, False
         self.coming = self._kept = None
 
-    def _weight(self) -> float | None:
+    def grad_factor(self) -> float | None:
+        """What the blocks' gradient is to be multiplied by, or None if it is cleared."""
         return next(iter(self._ledger.weights()), None)
 
     def _rescale_pushed(self, factor: Factor | None) -> None:
