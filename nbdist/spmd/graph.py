@@ -183,6 +183,10 @@ class Op:
         return lambda *tensors: function(*tensors, *rest, **kwargs)
 
 
+_TAKE_EMPTY = frozenset(["getitem", "split", "tensor_split", "cat", "concat"])
+"""Models cut off the rest of a dim, and join it on again, also where there is no rest."""
+
+
 @lru_cache(maxsize=16384)
 def describe(
     entry: Entry, arguments: Frozen, operands: tuple[Meta, ...], modes: Any, device: torch.device
@@ -219,7 +223,8 @@ def describe(
         return "its result can't be told from shapes alone"
     if changed or aliased - {0} or any(one.device != device for one in results):
         return "it changes its arguments, or their device"
-    if not results or not all(prod(meta.shape) for meta in (*operands, *metas)):
+    empty = not all(prod(meta.shape) for meta in (*operands, *metas))
+    if not results or (empty and not (entry.built_in and entry.name in _TAKE_EMPTY)):
         return "it has an empty tensor"
     outputs = tuple(m._replace(requires_grad=m.requires_grad and context.grad) for m in metas)
     signature = _signature(entry, arguments, operands, outputs)
@@ -248,7 +253,8 @@ def _signature(
         rule = entry.describe(*([results] if entry.results else []), *args, **kwargs)
         if rule is not None and not isinstance(rule, Rule):
             raise RuleError(f"it returned {rule!r}, not a Rule or None")
-        return None if rule is None else bind(rule, inputs, results)
+        signature = None if rule is None else bind(rule, inputs, results)
+        return signature if signature and all(signature.sizes.values()) else None
     except Exception as error:
         if entry.built_in:  # a spelling of the call that the rule does not know
             return None

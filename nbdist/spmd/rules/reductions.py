@@ -67,6 +67,19 @@ def _along(x: Operand, dim: int | None = None, *args: Any, **kwargs: Any) -> Rul
     return None if dim is None else Rule({x: without(x, dim)}, without(x, dim))
 
 
+@rule(*functions("histc"))
+def _histogram(x: Operand, *args: Any, **kwargs: Any) -> Rule:
+    return Rule({}, "_", flops=prod(x.shape))
+
+
+@rule(*functions("scatter scatter_add"))
+def _scatter(x: Operand, dim: int, index: Operand, src: Any = None, **kwargs: Any) -> Rule:
+    tensors = [one for one in (x, index, src) if isinstance(one, Operand)]
+    sizes = enumerate(zip(*(tensor.shape for tensor in tensors), strict=True))
+    dims = without(x, [dim, *(at for at, own in sizes if len(set(own)) > 1)])
+    return Rule(dict.fromkeys(tensors, dims), dims)
+
+
 @rule(*functions("sort argsort glu"))
 def _along_last(x: Operand, dim: int = -1, *args: Any, **kwargs: Any) -> Rule:
     return Rule({x: without(x, dim)}, without(x, dim))

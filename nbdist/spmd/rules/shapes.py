@@ -5,6 +5,7 @@ from math import gcd
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
@@ -130,7 +131,7 @@ def _index(results: list[Operand], x: Operand, index: Any) -> Rule | None:
             return None
         start, stop, step = item.indices(size)
         length = stop - start
-        if step != 1 or size % length or start % length:
+        if step != 1 or length < 1 or size % length or start % length:
             label = "_"
         elif length < size:
             pieces[position] = (len(target), start // length)
@@ -240,6 +241,12 @@ def _gather(x: Operand, dim: int, index: Operand) -> Rule:
     differing = [i for i, (a, b) in enumerate(zip(x.shape, index.shape, strict=True)) if a != b]
     dims = without(x, [dim, *differing])
     return Rule({x: dims, index: dims}, dims)
+
+
+@rule(F.one_hot)
+def _one_hot(x: Operand, num_classes: int = -1) -> Rule | None:
+    """Without ``num_classes``, the values decide the shape."""
+    return Rule({x: labels(x.ndim)}, [*labels(x.ndim), "_"]) if num_classes > 0 else None
 
 
 @rewrite(torch.cat, torch.concat)
