@@ -120,6 +120,8 @@ class Training:
         elif kind == "ZeRO-3":
             plan = nbdist.presets.zero3(model).replace(param_dtype=dtype)
             nbdist.distribute(model, self.optimizer, plan)
+        elif kind == "expert parallel":
+            nbdist.distribute(model, self.optimizer, nbdist.presets.expert_parallel(model))
         elif kind == "tensor parallel":
             plan = nbdist.Plan(mesh={"tp": 2}, place=workload.tensor_parallel_pins())
             nbdist.distribute(model, self.optimizer, plan)

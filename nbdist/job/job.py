@@ -17,6 +17,7 @@ from nbdist.job.adoption import Adopter
 from nbdist.job.backward import Backward
 from nbdist.job.buffers import Buffers
 from nbdist.job.compiling import Compilation
+from nbdist.job.experts import Experts
 from nbdist.job.forward import Forward
 from nbdist.job.handler import SlotHandler
 from nbdist.job.joining import Join
@@ -77,6 +78,7 @@ class Job:
         self.model_axes = axes = ModelAxes(
             state, mesh_store, unsharded, self.compilation.scope, *hooks
         )
+        self.experts = Experts(state, mesh_store, unsharded, axes.tile)
         self.kept = kept = KeptAliases(state, mesh_store, unsharded, self.gradients)
         around = self._prepare_forward, lambda: self.adopter.after_forward()
         self.forward = Forward(state, mesh_store, unsharded, axes, example, *around, self.detach)
@@ -87,7 +89,11 @@ class Job:
                 state, mesh_store, unsharded, self.agreement, kept, self._reaches, *hooks
             )
         self.lazy_entries = lazy = LazyEntries(uid)
-        handler_for = partial(SlotHandler, state, unsharded, self.gradients, axes.is_active, lazy)
+
+        def handler_for(slot: Slot) -> SlotHandler:
+            partitioned = partial(self._is_partitioned, slot)
+            return SlotHandler(state, unsharded, self.gradients, partitioned, lazy, slot)
+
         callbacks = self._store_for, handler_for, self._quiesce, self._rehook
         self.mover = Mover(state, self.agreement, kept, first, *callbacks)
         self.adopter: Adopter = Adopter(
@@ -143,6 +149,11 @@ class Job:
         placed = self.mover.target.placements.items()
         return {name: one.stages for name, one in placed if isinstance(one, Layout) and one.stages}
 
+    @property
+    def tokens_per_expert(self) -> dict[str, list[int]]:
+        """For each stack that is split by expert, all trainers' tokens in its latest call."""
+        return dict(self.experts.loads)
+
     def apply(self, plan: Plan | None) -> None:
         """Move to ``plan``, with gradients and optimizer state. A refused plan changes nothing."""
         self.state.check_open()
@@ -156,7 +167,7 @@ class Job:
         digest = zlib.crc32(new.resolved.plan.to_json().encode())
         if len(set(coordinator.together(f"job.apply() of job {self.name!r}", digest))) > 1:
             raise PlanError("The trainers were given different plans. Give each the same one.")
-        if new.resolved.mesh.count(new.resolved.mesh.model) > 1:
+        if new.resolved.taped:
             new = completing.complete(found, plan, completing.choose_example(self.forward.example))
         checks.check(found, new)
         self.place(found, new)
@@ -350,6 +361,7 @@ class Job:
 
     def detach(self) -> None:
         """After `end`: leave the model and the optimizer to themselves."""
+        self.experts.remove()
         self.forward.recompute(())
         self.forward.remove()
         while self.on_detach:
@@ -399,6 +411,7 @@ class Job:
 
     def _rehook(self, new: Target) -> None:
         self.model_axes.arrange(new)
+        self.experts.arrange(new)
         self.forward.recompute(new.resolved.recompute)
         self.compilation.arrange()
         self.readiness.moved()
@@ -406,6 +419,9 @@ class Job:
             self.stepper.mark_held_state()
         if self.info is not None:
             self.adopter.note()
+
+    def _is_partitioned(self, slot: Slot) -> bool:
+        return self.model_axes.is_active() or slot in self.experts.slots
 
     def _hook_members(self) -> None:
         self.buffers.find(self.model)

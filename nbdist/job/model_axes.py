@@ -67,8 +67,8 @@ class ModelAxes:
 
     def start_forward(self) -> spmd.Executor | None:
         """Model axes need all trainers. One that is alone runs eagerly, on gathered weights."""
-        state, mesh, unsharded = self._state, self._store.mesh, self._unsharded
-        if mesh.count(mesh.model) == 1 or unsharded.pinned or self.behind:
+        state, unsharded = self._state, self._unsharded
+        if not (self._target and self._target.resolved.taped) or unsharded.pinned or self.behind:
             return None
         unsharded.sweep()
         held = unsharded.transient()
@@ -82,7 +82,7 @@ class ModelAxes:
             begins=state.mode,
         )
         notes = start()
-        while mesh.staged and notes and len({mode[-1] for _, mode in notes}) > 1:
+        while self._store.mesh.staged and notes and len({mode[-1] for _, mode in notes}) > 1:
             # Some trainers have gone back to training, and wait for the rest to end `generate`.
             self._store.gatherer.free_all()
             notes = start() if torch.is_grad_enabled() else None
@@ -111,7 +111,7 @@ class ModelAxes:
             self._state.model,
             target.resolved,
             target.completion,
-            self._tile,
+            self.tile,
             coordinator.among,
         )
         if target.resolved.stages:
@@ -139,7 +139,7 @@ class ModelAxes:
     def _serve_output(self, request: Request) -> None:
         self.unread.serve(*request.args)
 
-    def _tile(self, name: str) -> Tensor:
+    def tile(self, name: str) -> Tensor:
         """A parameter as a partitioned program uses it."""
         slot, store = self._slots[name], self._store
         served = slot.store is not store

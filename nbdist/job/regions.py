@@ -100,6 +100,8 @@ def _why_eager(module: Any) -> str | None:
         return "a remote module computes on another worker"
     if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
         return "sparse gradients can't be compiled"
+    if why := next((w.why_eager for w in calls.wrappers(module) if hasattr(w, "why_eager")), None):
+        return why
     if isinstance(module, torch.jit.ScriptModule):
         return "TorchScript can't be traced"
     return "nbdist.spmd.eager() was called on it" if vars(module).get("_nbdist_eager") else None

@@ -24,6 +24,7 @@ from nbdist.plan import (
 )
 from nbdist.ps import optimizers
 from nbdist.ps.remote import with_remote_modules
+from nbdist.spmd.moe.stacks import ExpertStack, find_stacks, with_experts
 
 _KNOWN_BY_IDENTITY = "_nbdist_known_by_identity"
 
@@ -45,6 +46,8 @@ class Survey:
     """The modules that the user has compiled."""
     unservable: Mapping[str, str] = field(default_factory=dict)
     """The parameters that their optimizer would update wrongly on a server, with the reason."""
+    stacks: Mapping[str, ExpertStack] = field(default_factory=dict)
+    """The modules that are stacks of experts."""
 
 
 def checked_optimizers(model: nn.Module, given: Any) -> tuple[Optimizer, ...]:
@@ -92,6 +95,7 @@ def survey(
     with dynamo.originals(model) as model:
         modules = dict(model.named_modules(remove_duplicate=False))
         named = list(model.named_parameters(remove_duplicate=False))
+        stacks = find_stacks(model)
     names: dict[int, tuple[nn.Parameter, list[str]]] = {}
     for name, param in named:
         names.setdefault(id(param), (param, []))[1].append(name)
@@ -137,6 +141,7 @@ def survey(
         reasons,
         compiled,
         unservable,
+        stacks,
     )
 
 
@@ -172,7 +177,7 @@ def _kind(users: Sequence[nn.Module]) -> Any:
 class Target:
     """A plan with a placement for every parameter.
 
-    ``completion`` is None without model axes, and until there is an example to trace.
+    ``completion`` is None unless the forward is taped, and until there is an example to trace.
     """
 
     resolved: Resolved
@@ -193,6 +198,8 @@ class Target:
     def _why_cut(self, name: str) -> str:
         if name in self.resolved.keys:
             return f"pinned by {self.resolved.keys[name]!r}"
+        if name in self.resolved.expert_params:
+            return "split by expert, like the pinned parameters of its module"
         if name in self.resolved.pins:
             module = getattr(self.resolved.pins[name], "module", None)
             return f"{module} runs there" if module else "a table is hashed over these by default"
@@ -209,11 +216,11 @@ def target(
     plan = with_remote_modules(found.model, plan)
     # Pins are refused below, where the optimizer can be named.
     infos = [replace(i, splittable=True) if i.name in found.unplaceable else i for i in found.infos]
-    resolved = resolve(plan, infos, found.modules, workers)
+    resolved = with_experts(resolve(plan, infos, found.modules, workers), found.stacks, infos)
     mesh = resolved.mesh
     placements = {info.name: resolved.placement(info) for info in found.infos}
     completion = None
-    if example is not None and mesh.count(mesh.model) > 1:
+    if example is not None and resolved.taped:
         whole = [info.name for info in found.infos if not info.splittable or info.kind != "dense"]
         completion = spmd.complete(found.model, resolved, example, tracer, whole)
         placements |= completion.layouts

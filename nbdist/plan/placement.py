@@ -1,6 +1,7 @@
 """What a plan is resolved against, and what it resolves to."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from math import prod
 from typing import Literal, NamedTuple
 
@@ -120,6 +121,9 @@ class Resolved:
     ``stages`` names the modules at which stages 1, 2, … begin. ``stage_of`` gives the stages of the
     dense parameters by the order in which the model registers its modules, until a trace tells
     which stages read them. ``pins`` have no stages.
+
+    ``experts`` has the modules whose pins split them by expert, each with its parameters. Only a
+    job or the planner fills it in, since that takes the model.
     """
 
     plan: Plan
@@ -132,6 +136,26 @@ class Resolved:
     cast: frozenset[str] = frozenset()
     stages: tuple[str, ...] = ()
     stage_of: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    experts: dict[str, tuple[str, ...]] = field(default_factory=dict)
+
+    @cached_property
+    def expert_params(self) -> frozenset[str]:
+        return frozenset(name for params in self.experts.values() for name in params)
+
+    @cached_property
+    def taped(self) -> bool:
+        """Whether the forward is recorded and split: for model axes that cut more than experts."""
+        axes = {axis for axis in self.mesh.model if self.mesh.sizes[axis] > 1}
+        if not self.experts:
+            return bool(axes)
+        others = [pin for name, pin in self.pins.items() if name not in self.expert_params]
+        pins = *others, *self.activations.values()
+        return any(isinstance(pin, Layout) and not axes.isdisjoint(pin.axes) for pin in pins)
+
+    @property
+    def untaped(self) -> frozenset[str]:
+        """The modules that get each trainer's own rows, and whose ops are not recorded."""
+        return frozenset([*self.run, *self.experts])
 
     def placement(self, param: ParamInfo) -> Placement:
         """Where a parameter is until the plan has been completed."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -144,7 +145,7 @@ class Explanation:
     def notes(self) -> list[str]:
         """What the prediction had to assume."""
         step, notes = self.step, [self.step.trace.caveat]
-        if step.mesh.count(step.mesh.model) > 1 and step.completion is None:
+        if step.target.resolved.taped and step.completion is None:
             notes.append("Without an example, no layout is inferred and activations are left out.")
         if step.completion is not None and (step.plan.microbatches or 0) > step.microbatches:
             notes.append(
@@ -157,6 +158,13 @@ class Explanation:
             )
             notes.append(
                 f"The time and activations from {listing(unseen)} on count for the stage before."
+            )
+        if step.target.resolved.experts:
+            notes.append(
+                "Routing depends on the data, so the experts' tokens are an expectation: that of "
+                "each token picking its experts evenly at random."
+                if step.trace.routed
+                else "Without a run on an example, the tokens sent to experts are left out."
             )
         if step.mixed:
             notes.append(
@@ -194,4 +202,7 @@ class Explanation:
         """Data axes need no completion, so theirs is only made for `ops`."""
         if self.step.completion is not None or (tracer := self._study.tracer) is None:
             return self.step.completion
-        return spmd.complete(tracer.model, self.step.target.resolved, tracer.example, tracer)
+        resolved = self.step.target.resolved
+        if resolved.experts:  # for all other layers, their axes split the batch
+            resolved = replace(resolved, mesh=replace(self.mesh, data=tuple(self.mesh.sizes)))
+        return spmd.complete(tracer.model, resolved, tracer.example, tracer)

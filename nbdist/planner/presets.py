@@ -13,9 +13,16 @@ from nbdist.plan.syntax import blame, whole_number
 from nbdist.planner import balancing
 from nbdist.planner.hardware import Hardware
 from nbdist.planner.study import Study
-from nbdist.spmd.presets import data_parallel, tensor_parallel, tracer_for, two_d, zero3
+from nbdist.spmd.presets import (
+    data_parallel,
+    expert_parallel,
+    tensor_parallel,
+    tracer_for,
+    two_d,
+    zero3,
+)
 
-__all__ = ["data_parallel", "pipeline", "tensor_parallel", "two_d", "zero3"]
+__all__ = ["data_parallel", "expert_parallel", "pipeline", "tensor_parallel", "two_d", "zero3"]
 
 
 def pipeline(

@@ -144,7 +144,7 @@ def _others(found: Explanation) -> PageTable | Sequence[str]:
     rows = [
         [
             f"{glob} ({len(sizes)})" if len(sizes) > 1 else min(sizes),
-            format_bytes(sum(sizes.values())),
+            "~" * (min(sizes) in found.traffic.estimated) + format_bytes(sum(sizes.values())),
         ]
         for glob, sizes in ranked[:_MOST_SENTENCES]
     ]

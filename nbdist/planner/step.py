@@ -118,6 +118,11 @@ class PlannedStep:
         return frozenset(self.completion.reads) - self.completion.eager_reads
 
     @cached_property
+    def tiled(self) -> frozenset[str]:
+        """Those, and the experts that tokens travel to: no code reads them whole."""
+        return self.recorded | self.target.resolved.expert_params
+
+    @cached_property
     def mixed(self) -> list[str]:
         """Those on the mesh that both read. The job may send these, and their buckets, twice."""
         if self.completion is None:
@@ -148,7 +153,7 @@ class PlannedStep:
             seen = events.as_recorded(self.trace.events, self.recorded, work_share(self.completion))
         late = {info.name for info in self.late_gradients()}
         seen = (event for event in seen if event.what != "grad" or event.name not in late)
-        return events.scheduled(seen, self.buckets, self.recorded)
+        return events.scheduled(seen, self.buckets, self.tiled)
 
     @cached_property
     def gathers(self) -> Counter[tuple[int, str]]:
@@ -226,7 +231,7 @@ class PlannedStep:
         if self.mesh.count(self.mesh.model) == 1:
             return []
         dense = (info for info, _ in self.on_mesh if info.kind == "dense")
-        return [info for info in dense if self.trains(info) and info.name not in self.recorded]
+        return [info for info in dense if self.trains(info) and info.name not in self.tiled]
 
     def ties(self) -> list[tuple[ParamInfo, Layout]]:
         """Those on several stages, each of which makes a part of the gradient."""

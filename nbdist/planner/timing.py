@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import ceil, log2
 
 from nbdist.plan import PP, Mesh
-from nbdist.planner import served, shards
+from nbdist.planner import experts, served, shards
 from nbdist.planner.hardware import Hardware
 from nbdist.planner.step import PlannedStep
 from nbdist.planner.trace import KernelCounts
@@ -191,10 +191,11 @@ def _data_axes(step: PlannedStep, network: _Network, stage: int) -> float:
 
 def _model_axes(step: PlannedStep, network: _Network, stage: int) -> float:
     """These lie on the critical path."""
-    if step.completion is None:
+    if step.completion is None and not step.target.resolved.experts:
         return 0.0
-    seconds, group = 0.0, network.along(step.mesh.model)
-    for op, members, label in collectives(step.completion, step.ranks(stage)[0]):
+    seconds, group = _experts(step, network), network.along(step.mesh.model)
+    taped = collectives(step.completion, step.ranks(stage)[0]) if step.completion else ()
+    for op, members, label in taped:
         size = sum(sum(one) if isinstance(one, tuple) else one for _, one in label.tensors)
         if op == "send" and step.mesh.stage(members[0]) != step.mesh.stage(members[1]):
             seconds += network.ring(list(members), 2 * size)
@@ -212,6 +213,18 @@ def _model_axes(step: PlannedStep, network: _Network, stage: int) -> float:
     for (bucket, _), times in step.gathers.items():
         if step.buckets.is_whole(bucket):
             seconds += times * network.ring(group, step.gathered_bytes(bucket))
+    return seconds
+
+
+def _experts(step: PlannedStep, network: _Network) -> float:
+    seconds = experts.meetings(step) * network.exchange(network.along(tuple(step.mesh.sizes)))
+    for _, _, groups, sizes in experts.all_to_alls(step):
+        count = len(sizes)  # a ring moves all but one member's share of what it is given
+        busiest = max(sizes.sum(0).max(), sizes.sum(1).max()) * count / (count - 1)
+        seconds += network.ring(groups[0].tolist(), float(busiest))
+    for info, _, axes in experts.replicated(step):
+        size = step.tile_bytes([info.name], step.buckets.reduced)
+        seconds += network.ring(network.along(axes), size, laps=2)
     return seconds
 
 

@@ -53,6 +53,25 @@ class Span(NamedTuple):
     most: int
 
 
+class RoutedCall(NamedTuple):
+    """One call of a stack of experts: the bytes for each row, and what has a gradient."""
+
+    phase: str
+    experts: int
+    rows: int
+    top_k: int
+    token_bytes: int
+    weight_bytes: int
+    result_bytes: int
+    token_grads: bool
+    weight_grads: bool
+    expert_grads: bool
+
+    @property
+    def has_grads(self) -> bool:
+        return self.token_grads or self.weight_grads or self.expert_grads
+
+
 class ModuleCall(NamedTuple):
     """The bytes of a module's inputs and outputs in one call, and of their gradients."""
 
@@ -77,6 +96,7 @@ class StepTrace:
     levels: tuple[int, ...] = ()
     """The same for the time up to each event, and after the last."""
     spans: tuple[Span, ...] = ()
+    routed: dict[str, list[RoutedCall]] = field(default_factory=dict)
     caveat: str | None = None
     compiled: "StepTrace | None" = None
     """For a model with compiled modules, its step under a plan without model axes."""

@@ -21,12 +21,14 @@ from nbdist._torch import autograd, tracing
 from nbdist._torch import planner as private
 from nbdist.plan import ForwardPolicy, ParamInfo, PlanError
 from nbdist.planner.compiled import CompiledEvents
+from nbdist.planner.routing import RoutingRecorder
 from nbdist.planner.spans import SpanRecorder
 from nbdist.planner.trace import Event, KernelCounts, Lookup, ModuleCall, StepTrace
 from nbdist.ps.tables import DynamicEmbedding
 from nbdist.sharding import parameter
 from nbdist.spmd import Example
 from nbdist.spmd.dry_run import DryRun, Loss, StandIn, roots_of
+from nbdist.spmd.moe.stacks import count_attribute
 
 LARGEST_REAL = 1 << 30
 """The most parameter bytes that are ever allocated, for a model that needs values."""
@@ -42,14 +44,22 @@ def trace_step(
     compiled: Sequence[str],
 ) -> StepTrace:
     """``model`` is a skeleton, and ``values`` are the original's where those can be read."""
-    try:
+
+    def on_fakes(evenly: bool) -> StepTrace:
         with private.fakes() as fake:
-            run = _FakeTensorRun(model, params, lambda name, like: fake(like), policy, compiled)
-            return run.run(example, loss)
+            given = model, params, lambda name, like: fake(like), policy, compiled
+            return _FakeTensorRun(*given, evenly).run(example, loss)
+
+    try:
+        return on_fakes(evenly=False)
     except Exception as error:
         failure = error
     needs_values = isinstance(failure, private.NEEDS_VALUES)
     if sum(info.nbytes for info in params) > LARGEST_REAL:
+        if any(map(count_attribute, model.modules())):
+            with contextlib.suppress(Exception):
+                caveat = "The model is too large to run, so tokens take turns among its experts."
+                return replace(on_fakes(evenly=True), caveat=caveat)
         why = "branches on its values" if needs_values else f"failed ({_brief(failure)})"
         return StepTrace.assumed(params, f"The model {why} and is too large to run")
 
@@ -92,6 +102,7 @@ class _FakeTensorRun(DryRun):
         make: Callable[[str | None, Tensor], Tensor],
         policy: ForwardPolicy,
         compiled: Sequence[str],
+        evenly: bool = False,
     ) -> None:
         super().__init__(model, torch.device("cpu"), make, policy)
         self._infos = {info.name: info for info in params}
@@ -101,6 +112,7 @@ class _FakeTensorRun(DryRun):
         self._compiled = CompiledEvents(self.model, compiled)
         self._counter, self._levels = private.KernelCounter(), list[int]()
         self._spans = SpanRecorder(self._counter)
+        self._routing = RoutingRecorder(evenly)
         self._lookups: dict[str, list[Lookup]] = defaultdict(list)
         self._calls: dict[str, list[ModuleCall]] = defaultdict(list)
         for name, param in self.model.named_parameters():
@@ -136,6 +148,7 @@ class _FakeTensorRun(DryRun):
         levels = *self._levels, self._spans.level()
         spans = self._spans.finish()
         trace = StepTrace(*found, dict(self._calls), work, counter.peak, levels, spans)
+        trace = replace(trace, routed=dict(self._routing.calls))
         return replace(trace, compiled=self._compiled.replacing(trace))
 
     def call(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -198,9 +211,9 @@ class _FakeTensorRun(DryRun):
         return self.attach(weight, rows, name), torch.arange(ids.numel())
 
     def _noting(self, name: str, module: nn.Module) -> Callable[..., Any]:
-        forward = module.forward
+        forward = self._routing.forward_of(name, module)
 
-        @wraps(forward)
+        @wraps(module.forward)
         def noted(*args: Any, **kwargs: Any) -> Any:
             if _phase() == "forward":
                 self._spans.enter(name)

@@ -8,7 +8,7 @@ from math import prod
 import numpy as np
 
 from nbdist.plan import PP, Layout, Mesh, ParamInfo
-from nbdist.planner import served, shards
+from nbdist.planner import experts, served, shards
 from nbdist.planner.step import PlannedStep
 from nbdist.sharding import tiles
 from nbdist.traffic import Label, Prediction, Traffic
@@ -20,6 +20,7 @@ def predict(step: PlannedStep, memory: Mapping[str, Mapping[str, int]], backend:
     builder = _TrafficBuilder(step, backend)
     builder.gathers()
     builder.model_axes()
+    builder.experts()
     builder.gradients()
     builder.buffers()
     builder.owners()
@@ -66,6 +67,15 @@ class _TrafficBuilder:
                 continue
             for name, size in label.tensors:
                 self._direct(label, name, "send", groups[:, 0], groups[:, 1], size * times)
+
+    def experts(self) -> None:
+        for tensor, phase, groups, sizes in experts.all_to_alls(self._step):
+            src, dst = sizes.nonzero()
+            ends, size = (groups[:, src].ravel(), groups[:, dst].ravel()), sizes[src, dst]
+            label = Label("activation", phase, ())
+            self._direct(label, tensor, "send", *ends, np.tile(size, len(groups)), estimated=True)
+        for info, tile, axes in experts.replicated(self._step):
+            self._by_shard("all_reduce", axes, "gradient", "backward", info, tile)
 
     def gradients(self) -> None:
         step, mesh = self._step, self._mesh
@@ -163,12 +173,13 @@ class _TrafficBuilder:
         src: np.ndarray,
         dst: np.ndarray,
         size: int | np.ndarray,
+        estimated: bool = False,
     ) -> None:
         self.prediction.record(
             kind=label.kind, phase=label.phase, tensor=tensor, op=op,
             src=self._names[src].tolist(), src_device=self._devices[src].tolist(),
             dst=self._names[dst].tolist(), dst_device=self._devices[dst].tolist(),
-            bytes=size,
+            bytes=size, estimated=estimated,
         )  # fmt: skip
 
 

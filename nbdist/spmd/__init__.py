@@ -7,6 +7,7 @@ from nbdist.spmd.checks import LayoutError
 from nbdist.spmd.completion import Completion, OpLayout, TensorLayout, complete
 from nbdist.spmd.example import Example, abstract
 from nbdist.spmd.executor import Executor, FallbackWarning
+from nbdist.spmd.moe.stacks import experts
 from nbdist.spmd.recorded_model import eager
 from nbdist.spmd.recorder import Fallback
 from nbdist.spmd.rules import Operand, Rule, Shard, rule
@@ -31,6 +32,7 @@ __all__ = [
     "abstract",
     "complete",
     "eager",
+    "experts",
     "presets",
     "reaching",
     "rule",

@@ -314,7 +314,7 @@ def complete(
     tracer, mesh = tracer or Tracer(model, example), resolved.mesh
     axes = tuple(axis for axis in model_mesh(mesh).sizes if axis in mesh.within_stage)
     pins = edge_pins(resolved)
-    trace = tracer.trace(pins, resolved.run, policy=resolved.policy)
+    trace = tracer.trace(pins, resolved.untaped, policy=resolved.policy)
     pinned = {name: one for name, one in resolved.pins.items() if isinstance(one, Layout)}
     served = {name for name, one in resolved.pins.items() if isinstance(one, Served)}
     on_model = {name: layout.only(axes) for name, layout in pinned.items()}
@@ -332,7 +332,9 @@ def complete(
     layouts, reasons = {}, {}
     for name, meta in parameters.items():
         layout = propagation.layout(name, len(meta.shape))
-        if name in pinned:
+        if name in resolved.expert_params:
+            layout = pinned[name]
+        elif name in pinned:
             pairs = zip(pinned[name].dims, layout.dims, strict=True)
             layout = Layout(tuple(Split(p.axes, cut.segments, cut.unit) for p, cut in pairs))
         if name not in served:
@@ -341,7 +343,7 @@ def complete(
     dtype = getattr(torch, resolved.plan.reduce_dtype) if resolved.plan.reduce_dtype else None
     split = {name for name, one in layouts.items() if not set(one.axes).isdisjoint(axes)}
     if gathered := (split | resolved.stage_of.keys()) & trace.eager_reads:
-        trace = tracer.trace(pins, resolved.run, gathered, resolved.policy)
+        trace = tracer.trace(pins, resolved.untaped, gathered, resolved.policy)
     if mesh.staged:
         placing.check_cuts(trace, resolved.stages)
         homes = placing.stages_of_parameters(trace, resolved.stage_of, split)

@@ -83,7 +83,7 @@ class Executor:
         self.share = share or (lambda ranks, data, what: group(ranks).share(data, what))
         self.fallbacks: list[Fallback] = []
         self.lowered = self.rounds = 0
-        eager = {*resolved.run, *completion.opaque}
+        eager = {*resolved.untaped, *completion.opaque}
         for fallback in completion.fallbacks:
             if fallback.module in completion.opaque:
                 self.report(fallback)

@@ -4,19 +4,24 @@
 a batch is guessed from the model's first layer. The model may be on the meta device.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from math import prod
 from typing import Any
 
 import torch
 from torch import nn
 
 from nbdist._torch import dynamo
-from nbdist.plan import Layout, Plan, PlanError
+from nbdist.plan import Layout, Plan, PlanError, Split
+from nbdist.plan.syntax import blame, whole_number
 from nbdist.spmd.example import abstract, outline
-from nbdist.spmd.propagate import Propagation, Spread
+from nbdist.spmd.moe.stacks import ExpertStack, find_stacks
+from nbdist.spmd.propagate import Key, Propagation, Spread
 from nbdist.spmd.trace import Tracer
 
 _PRODUCTS = frozenset(["linear", "addmm", "matmul", "mm", "einsum", "conv1d", "conv2d", "conv3d"])
+_LOW_RANK = 16
+"""A layer that widens its input so many times may begin a cut again, as Mamba's time step does."""
 
 
 def data_parallel(model: nn.Module | None = None) -> Plan:
@@ -36,7 +41,8 @@ def tensor_parallel(model: nn.Module, example: Any = None, *, tp: int, dp: int =
     """Megatron's layout: pairs of layers split by their hidden features, and attention by heads.
 
     The pairs are found from the traced graph, not from names. The plan pins the first weight of
-    each, and completion infers the rest. With ``dp``, that many copies train side by side.
+    each, and completion infers the rest. Stacks of experts are split by expert.
+    With ``dp``, that many copies train side by side.
     """
     seeds, _ = _pairs(model, example)
     mesh = {"dp": dp, "tp": tp} if dp > 1 else {"tp": tp}
@@ -45,12 +51,49 @@ def tensor_parallel(model: nn.Module, example: Any = None, *, tp: int, dp: int =
 
 def two_d(model: nn.Module, example: Any = None, *, dp: int, tp: int) -> Plan:
     """`tensor_parallel` along ``tp``, and `zero3` along ``dp``."""
-    _, propagation = _pairs(model, example)
+    seeds, propagation = _pairs(model, example)
     place: dict[str, Any] = {}
     for name, parameter in _dense(model):
-        first, *rest = propagation.layout(name, parameter.ndim).spec
+        first, *rest = (seeds.get(name) or propagation.layout(name, parameter.ndim)).spec
         place[name] = ("dp" if first is None else (first, "dp"), *rest)
     return Plan(mesh={"dp": dp, "tp": tp}, place=place)
+
+
+def expert_parallel(model: nn.Module, example: Any = None, ep: int = 2, dp: int = 1) -> Plan:
+    """Each of ``ep`` trainers holds some of the experts of every layer, and tokens travel to them.
+
+    The rest of the model is replicated, and computes only a trainer's own rows. With ``dp``, that
+    many copies train side by side. Experts are known by their modules, so it needs no ``example``.
+    """
+    with blame("ep"):
+        ep = whole_number(ep, 1)
+    with blame("dp"):
+        dp = whole_number(dp, 1)
+    stacks = _stacks(model)
+    if not stacks:
+        raise PlanError(
+            "Found no experts to split. Stack their weights along dim 0 in one module, and declare "
+            "it with nbdist.spmd.experts(module)."
+        )
+    for name, stack in stacks.items():
+        if stack.size < ep:
+            raise PlanError(f"{name} has only {stack.size} experts. Lower ep, and raise dp.", "ep")
+    mesh = {"dp": dp, "ep": ep} if dp > 1 else {"ep": ep}
+    return Plan(mesh=mesh, place={n: one.spec for n, one in _by_expert(model, "ep").items()})
+
+
+def _stacks(model: nn.Module) -> dict[str, ExpertStack]:
+    with dynamo.originals(model) as plain:
+        return find_stacks(plain)
+
+
+def _by_expert(model: nn.Module, axis: str) -> dict[str, Layout]:
+    stacked = {name for stack in _stacks(model).values() for name in stack.params}
+    return {
+        name: Layout((Split((axis,)), *[Split()] * (parameter.ndim - 1)))
+        for name, parameter in _dense(model)
+        if name in stacked
+    }
 
 
 def _dense(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
@@ -68,18 +111,20 @@ def _dense(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
 
 def _pairs(model: nn.Module, example: Any) -> tuple[dict[str, Layout], Propagation]:
     """Cut the output features of each layer in turn, wherever a later layer sums the cut away."""
-    propagation, seeds = Propagation(tracer_for(model, example).trace().graphs, {}), {}
-    candidates = []
+    graphs = tracer_for(model, example).trace(elsewhere=_stacks(model)).graphs
+    propagation, seeds = Propagation(graphs, {}), _by_expert(model, "tp")
+    weights, candidates = _weights(propagation), []
     for op, tensors in propagation.calls:
         for key, dims in zip(tensors, op.signature.operands, strict=False):
-            if op.name in _PRODUCTS and isinstance(key, str) and len(dims) > 1:
+            if op.name in _PRODUCTS and key in weights and len(dims) > 1:
+                name, origins = weights[key]
                 free = (i for i, dim in enumerate(dims) if dim and dim[0] in op.signature.free)
-                candidates += [(key, dim) for dim in free][:1]
+                candidates += [(name, origins[dim]) for dim in free][:1]
     for key, dim in candidates:
         if propagation.splits[key]:
             continue
         spread = propagation.best(key, dim, ("tp",))
-        if _closes(propagation, spread):
+        if _closes(propagation, spread, weights):
             propagation.commit(spread, key)
             seeds[key] = propagation.layout(key, len(propagation.shapes[key]))
     if not seeds:
@@ -90,7 +135,22 @@ def _pairs(model: nn.Module, example: Any) -> tuple[dict[str, Layout], Propagati
     return seeds, propagation
 
 
-def _closes(propagation: Propagation, spread: Spread) -> bool:
+def _weights(propagation: Propagation) -> dict[Key, tuple[str, list[int]]]:
+    """Each parameter, and each transpose or cast of one, with the parameter's dim for each dim."""
+    shapes = propagation.shapes.items()
+    found: dict[Key, tuple[str, list[int]]] = {
+        key: (key, list(range(len(shape)))) for key, shape in shapes if isinstance(key, str)
+    }
+    for op, tensors in propagation.calls:
+        if len(tensors) == 2 and tensors[0] in found:
+            (before,), (after,) = op.signature.operands, op.signature.outputs
+            if all(before) and sorted(before) == sorted(after):
+                name, origins = found[tensors[0]]
+                found[tensors[1]] = name, [origins[before.index(dim)] for dim in after]
+    return found
+
+
+def _closes(propagation: Propagation, spread: Spread, weights: Collection[Key]) -> bool:
     """Whether the cut ends in products (or a loss), and all after the layers that begin it."""
     begins, ends = [], []
     for call, (label, _) in spread.labels.items():
@@ -99,8 +159,10 @@ def _closes(propagation: Propagation, spread: Spread) -> bool:
             if op.name not in _PRODUCTS and op.name != "cross_entropy":
                 return False
             ends.append(call)
-        elif op.name in _PRODUCTS and any(isinstance(key, str) for key in tensors):
-            begins.append(call)
+        elif op.name in _PRODUCTS and any(key in weights for key in tensors):
+            sizes = op.signature.sizes
+            rank = prod(sizes[one] for one in op.signature.summed)
+            begins += [] if begins and rank * _LOW_RANK <= sizes[label] else [call]
     return not spread.blocked and bool(ends) and max(begins) < min(ends)
 
 
@@ -112,7 +174,7 @@ def tracer_for(model: nn.Module, example: Any) -> Tracer:
     for guess in _guesses(model):
         tracer = Tracer(model, abstract(guess))
         try:
-            tracer.trace()
+            tracer.trace(elsewhere=_stacks(model))
         except PlanError:
             continue
         return tracer

@@ -16,6 +16,7 @@ from nbdist.plan import ForwardPolicy, PlanError
 from nbdist.spmd.dry_run import DryRun, StandIn, roots_of
 from nbdist.spmd.example import Example, invent
 from nbdist.spmd.graph import Graph
+from nbdist.spmd.moe.calls import ExpertForward
 from nbdist.spmd.recorded_model import EdgePin, RecordedModel
 from nbdist.spmd.recorder import DATA, END_OF_FORWARD, Fallback, Recorder, is_change, replace
 from nbdist.spmd.rules.language import RuleError
@@ -210,6 +211,13 @@ class _MadeUpOutputs(torch.autograd.Function):
         return None, None, None, torch.zeros_like(anchor), *inputs
 
 
+def _first_group(grouped_mm: Any, rows: Tensor, weights: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """A grouped product refuses the strides of made-up weights. This has its shape."""
+    if (rows.ndim, weights.ndim) != (2, 3):
+        return grouped_mm(rows, weights, *args, **kwargs)
+    return (rows @ weights[0]).to(kwargs.get("out_dtype") or rows.dtype)
+
+
 class _DryRecorder(Recorder):
     """Also keeps the original's parameters out of reach: a global or a helper may hold one."""
 
@@ -230,9 +238,10 @@ class _DryRecorder(Recorder):
     def bypassed(self) -> Any:
         return nullcontext()
 
-    def fall_back(self, *args: Any, **kwargs: Any) -> Any:
+    def fall_back(self, func: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+        func = partial(_first_group, func) if name == "_grouped_mm" else func
         passes, reads = len(self.runner.trace.passes), len(self.runner.trace.eager_reads)
-        result, trace = super().fall_back(*args, **kwargs), self.runner.trace
+        result, trace = super().fall_back(func, name, *args, **kwargs), self.runner.trace
         self.runner.invented |= (passes, reads) != (len(trace.passes), len(trace.eager_reads))
         return result
 
@@ -244,6 +253,8 @@ class _DryRecorder(Recorder):
         self.runner.invented = True
         if hasattr(module, "_nbdist_abstract"):
             return module._nbdist_abstract(*args, **kwargs)  # type: ignore[operator]
+        if (forward := ExpertForward.of(module)) and (routed := forward.bind(args, kwargs)):
+            return routed.made_up(self.runner.anchor)
         if isinstance(module, torch.jit.ScriptModule):
             raise NotImplementedError("TorchScript can't be run without its parameters")
         return type(module).forward(module, *args, **kwargs)

@@ -12,6 +12,9 @@ import numpy as np
 KINDS = ("parameter", "gradient", "activation", "optimizer", "other")
 PHASES = ("forward", "backward", "update", "move", "other")
 
+# What follows the name of a stack of experts, for the tensors of its all-to-alls.
+TOKENS, ROUTING, RESULTS = ":tokens", ":routing", ":results"
+
 # The ``backend`` of `links` for each backend of nbdist's own groups. "gloo" is for users' calls.
 BYTE_MODELS = {"channel": "nbdist", "gloo": "nbdist-gloo", "nccl": "nccl"}
 

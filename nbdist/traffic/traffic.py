@@ -210,6 +210,12 @@ class Traffic:
         """The ``count`` tensors that moved the most. ``by("tensor")`` has the numbers."""
         return _plots().heaviest(self, count, ax)
 
+    def plot_experts(self, ax: "Axes | None" = None) -> "Figure":
+        """For each layer of experts, the tokens that each trainer received, against the mean."""
+        from nbdist.traffic import expert_plot
+
+        return expert_plot.imbalance(self, ax)
+
     def plot_memory(self, ax: "Axes | None" = None) -> "Figure":
         """Each device's parameters, gradients and optimizer state, and its peak."""
         return _plots().memory(self, ax)

@@ -8,6 +8,7 @@ from typing import Any
 from nbdist.plan import Plan, PlanError, Workers
 from nbdist.planner import Explanation, Study, balancing, move_bytes, presets
 from nbdist.planner.space import Space
+from nbdist.spmd.moe.stacks import find_stacks
 from nbdist.ui.editor.forecast import PARTS, Comparison, Forecast, StageForecast, outline
 
 Placed = tuple[Plan, Workers]
@@ -34,10 +35,12 @@ class Forecaster:
                 self._study.tracer.trace()
 
     def preset(self, name: str, workers: Workers) -> Plan:
-        """The preset "zero3", "tensor_parallel", "two_d" or "pipeline"."""
+        """The preset "zero3", "tensor_parallel", "two_d", "pipeline" or "expert_parallel"."""
         trainers = len(workers.trainers)
         if name == "pipeline":
             return self._pipeline(workers)
+        if name == "expert_parallel":
+            return self._in_globs(self._expert_parallel(trainers), workers)
         # Tensor parallelism wants the fast links inside one host, which seldom has over eight GPUs.
         widths = [tp for tp in (8, 4, 2, 3, 5, 7) if trainers % tp == 0 and trainers > tp]
         if name == "two_d" and not widths:
@@ -50,7 +53,7 @@ class Forecaster:
     def preset_entries(self, plan: Plan, workers: Workers) -> set[str]:
         """The keys of ``plan.place`` that make up a whole preset, as one written in code does."""
         tp = (plan.mesh or {}).get("tp", 0)
-        for name in ("two_d", "tensor_parallel") if tp else ("zero3",):
+        for name in ("two_d", "tensor_parallel") if tp else ("zero3", "expert_parallel"):
             with suppress(PlanError):
                 preset = self._preset(name, len(workers.trainers) // (tp or 1), tp)
                 for place in preset.place, self._in_globs(preset, workers).place:
@@ -69,6 +72,8 @@ class Forecaster:
 
     def _preset(self, name: str, dp: int, tp: int) -> Plan:
         study = self._study
+        if name == "expert_parallel":
+            return self._expert_parallel(dp)
         if name == "zero3":
             return presets.zero3(study.model).replace(mesh={"dp": dp})
         return getattr(presets, name)(study.model, study.tracer, dp=dp, tp=tp)
@@ -83,6 +88,12 @@ class Forecaster:
             except PlanError as error:
                 refusal = error
         raise refusal
+
+    def _expert_parallel(self, trainers: int) -> Plan:
+        """Over as many trainers as each layer has experts for."""
+        fewest = min((stack.size for stack in find_stacks(self._study.model).values()), default=1)
+        ep = max(count for count in range(1, fewest + 1) if trainers % count == 0)
+        return presets.expert_parallel(self._study.model, ep=ep, dp=trainers // ep)
 
     def _in_globs(self, plan: Plan, workers: Workers) -> Plan:
         empty = plan.replace(place=None)

@@ -13,6 +13,7 @@ PRESETS = {
     "tensor_parallel": "Tensor parallel",
     "two_d": "2-D: tensor parallel and ZeRO-3",
     "pipeline": "Pipeline",
+    "expert_parallel": "Expert parallel",
     "servers": "Everything on the servers",
 }
 _PRESET_FIELDS = ("mesh", "data", "place", "run", "stages", "microbatches")
