@@ -128,7 +128,7 @@ def install():
         _cuda_getDevice=native.current_device,
         _cuda_setDevice=exchange_device,
         _cuda_exchangeDevice=exchange_device,
-        _cuda_maybeExchangeDevice=exchange_device,
+        _cuda_maybeExchangeDevice=lambda index: exchange_device(index),  # Dynamo needs two
         _cuda_hasPrimaryContext=lambda index: True,
         _cuda_canDeviceAccessPeer=lambda index, peer: index != peer,
         _cuda_getCurrentStream=lambda index: (native.current_stream_id(index), index, CUDA),
