@@ -39,8 +39,7 @@ class PausedCall:
         """Call ``work`` once all workers are idle or paused."""
         hub, schedule = self._hub, self._schedule
         while True:  # a cell that fails meanwhile needs the workers, so this starts over
-            if hub.dead():
-                self._mend()
+            self._mend()
             with contextlib.ExitStack() as undo:
                 with hub.lock:
                     while not hub.wait(self._settled, 0.1):
@@ -57,7 +56,7 @@ class PausedCall:
                 self._check_patience(pause.missing)
 
     def _mend(self) -> None:
-        """The work may need no recovery, so it is tried even if that fails."""
+        """A death, or a recovery that failed, leaves one due. The work may do without it."""
         try:
             self._schedule.mend(self._run)
         except WorkerError as problem:

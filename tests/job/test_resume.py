@@ -31,6 +31,7 @@ from tests.job.resumed_runs import (
     Training,
     check,
     dense,
+    loss_of,
     optimize,
     schedule,
     unbroken,
@@ -129,6 +130,37 @@ def test_what_does_not_fit_is_refused_and_the_job_goes_on(cluster, tmp_path):
         return result
 
     check(cluster.call(run)["trainer0"], Setup())
+
+
+def test_a_scaler_and_a_step_that_is_half_made_are_taken_over(cluster):
+    """As in a GAN, each optimizer has a backward of its own."""
+
+    def build():
+        model = Recommender(False).to(nbdist.comm.world().device)
+        optimizers = optimize(model, Setup(optimizers=2))
+        return model, optimizers, nbdist.distribute(model, optimizers, ZERO, resume=True)
+
+    def train(model, optimizers):
+        for optimizer in optimizers:
+            model.zero_grad()
+            loss_of(model.eval(), 0, 0).backward()
+            optimizer.step()
+
+    def run():
+        scaler = torch.amp.GradScaler("cpu", init_scale=4.0)
+        model, optimizers, _ = build()
+        train(model, [*optimizers, optimizers[0]])
+        scaler = torch.amp.GradScaler("cpu")
+        with warnings.catch_warnings(record=True) as told:
+            model, optimizers, job = build()
+        assert dist.get_rank() or "Adagrad had made its update" in str(told[0].message)
+        train(model, optimizers)
+        return job.step, scaler.get_scale(), job.state_dict()
+
+    model = Recommender(False)
+    train(model, 2 * optimize(model, Setup(optimizers=2)))
+    expected = 2, 4.0, model.state_dict()
+    torch.testing.assert_close(cluster.call(run)["trainer0"], expected, rtol=0, atol=1e-7)
 
 
 def test_a_forward_that_no_step_followed_leaves_no_trace_in_the_buffers(cluster):
@@ -264,6 +296,19 @@ def test_a_servers_death_costs_only_its_blocks(cluster, tmp_path):
     with pytest.raises(nbdist.WorkerError, match=r"ps0 died, and it held hidden\.weight of"):
         cluster.call(resume_all, {"served": served})
     assert cluster.call(lambda: trainings()["model"].job.load(tmp_path).step)["trainer0"] == 3
+
+
+@pytest.mark.slow
+def test_shards_that_another_trainer_has_too_survive(clusters):
+    cluster, place = clusters(4, 3), {"hidden.weight": ("fsdp", None), "head.weight": "ps"}
+    hybrid = Setup(Plan(mesh={"dp": 2, "fsdp": 2}, data=("dp", "fsdp"), place=place), table=True)
+    loose = {mode: Setup(Plan(place={"*": "ps"}, ps_mode=mode)) for mode in ("async", "geo")}
+    cluster.call(resume_all, {"model": hybrid, **loose}, 3)
+    before = cluster.call(lambda: {name: trainings()[name].result() for name in loose})["trainer0"]
+    kill(cluster, "trainer1")
+    cluster.restart()
+    check(cluster.call(resume_all, {"model": hybrid})["trainer1"]["model"], hybrid, trainers=4)
+    torch.testing.assert_close(cluster.call(resume_all, loose, 0)["trainer0"], before)
 
 
 @pytest.mark.slow

@@ -76,11 +76,16 @@ def collect(
     unsound = {*votes.torn, *votes.spoiled} if votes else set()
     if len(unsound) == survivors.size:
         record.notes.append("The last update failed on every trainer, and may be half made.")
-    outline_of_model = contents.Outline.of(state)
-    record.keys = {slot.name: keys for slot, keys in outline_of_model.names.items()}
+    rest = None
+    try:
+        entries = contents.Outline.of(state)
+        record.keys = {slot.name: keys for slot, keys in entries.names.items()}
+        rest = copy.deepcopy(entries.rest)
+    except Exception as error:  # the user's own hooks; the weights matter more
+        record.notes.append(f"The buffers could not be kept: {error}")
     record = _agree(job, record, survivors, votes.leader if votes else 0)
     record.dead = sorted(gone)
-    remnant = remnants.Remnant(record, rest=copy.deepcopy(outline_of_model.rest))
+    remnant = remnants.Remnant(record, rest=rest)
     if survivors.rank not in unsound or len(unsound) == survivors.size:
         remnant.parts = _parts(job)
     runtime.state(remnants.Remnants)[state.name] = remnant

@@ -51,6 +51,7 @@ class Readiness:
         if self._begun != self._state.step:
             self._begun = self._seen = self._state.step
             self._at_start = self._buffers.flattened() if self._expected else self._buffers.sent
+            self._buffers.sent = []
 
     def settle(self) -> None:
         """A cell has ended well, or the job has loaded. The buffers count as they are."""

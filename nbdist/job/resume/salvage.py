@@ -18,6 +18,7 @@ from nbdist.ps.tables.links import Wait
 from nbdist.ps.tables.shard import TableShard
 from nbdist.ps.tables.table import ShardedTable
 from nbdist.ps.wire import Method
+from nbdist.rpc import serializer
 from nbdist.sharding.reshard import own_copy, paste, uncut
 from nbdist.sharding.state import JobState
 from nbdist.sharding.store import Content, Slot
@@ -230,7 +231,7 @@ def take_stock(
                 remnants.call(worker, RemnantHost.drop, name)
             else:
                 jobs[name] = held | {worker: one}
-    jobs = group.share_object(jobs, "listing what is kept")[0]
+    jobs = serializer.loads(group.share(serializer.dumps(jobs), "listing what is kept")[0], "visit")
     salvages = {name: Salvage(held, {*earlier.get(name, ()), *gone}) for name, held in jobs.items()}
     with comm.shield():
         known.clear()
