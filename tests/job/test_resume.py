@@ -307,7 +307,7 @@ def test_shards_that_another_trainer_has_too_survive(clusters):
     before = cluster.call(lambda: {name: trainings()[name].result() for name in loose})["trainer0"]
     kill(cluster, "trainer1")
     cluster.restart()
-    check(cluster.call(resume_all, {"model": hybrid})["trainer1"]["model"], hybrid, trainers=4)
+    check(cluster.call(resume_all, {"model": hybrid})["trainer0"]["model"], hybrid, trainers=4)
     torch.testing.assert_close(cluster.call(resume_all, loose, 0)["trainer0"], before)
 
 
