@@ -130,6 +130,13 @@ class LocalShards(dict[Slot, LocalShard]):
         every = list(map(iter, coordinator.everyone().share_object(own, "describing what moves")))
         return [next(every[source]) for source in sources]
 
+    def gathered(self, kind: str, slot: Slot, phase: str = "other") -> Tensor:
+        """A copy of the whole "parameter" or "gradient" that the shards hold."""
+        shard = self[slot]
+        local = shard.value if kind == "parameter" else shard.grad
+        local = torch.zeros_like(shard.value) if local is None else local
+        return Resharder.gathering(slot, shard, phase).copy(local, kind)
+
     def to_one(self, slot: Slot, rank: int, phase: str = "move") -> Resharder:
         """What puts the slot together on ``rank``."""
         return Resharder(slot.name, self.of(slot).tiles, self._whole_on([rank], slot), phase)

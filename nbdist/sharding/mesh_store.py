@@ -16,8 +16,8 @@ from nbdist.sharding.buckets import Buckets
 from nbdist.sharding.coordinator import Priority, Request, Service
 from nbdist.sharding.gather import Gatherer
 from nbdist.sharding.grad_changes import GradChanges
+from nbdist.sharding.grad_reads import GradReader
 from nbdist.sharding.local_shards import LocalShards
-from nbdist.sharding.norms import sharded_norms
 from nbdist.sharding.precision import overwritten
 from nbdist.sharding.reduce import Reducer
 from nbdist.sharding.reshard import LocalShard, Resharder
@@ -47,11 +47,9 @@ class MeshStore(Store):
         self._reduce = Service(state.uid, self._serve_reduce, Priority.BUCKET)
         self._gather_value = Service(state.uid, self._serve_value, Priority.VALUE)
         self._gather_state = Service(state.uid, self._serve_state, Priority.VALUE)
-        self._gather_grad = Service(state.uid, self._serve_grad, Priority.RESULT)
-        self._gather_grad_now = Service(state.uid, self._serve_grad_now, Priority.VALUE)
         self._changes = changes = GradChanges(self.shards)
-        self.writes = PendingWrites(lambda: state.slots, self._stored, self._store, changes)
-        self._norms = Service(state.uid, self._serve_norms, Priority.RESULT)
+        self.writes = PendingWrites(lambda: state.slots, self.shards.gathered, self._store, changes)
+        self._grads = GradReader(state, self.shards, changes, self.writes.grads)
         self._rebuild()
 
     @property
@@ -213,7 +211,7 @@ class MeshStore(Store):
         return slot in reducer.own or slot in self.writes.grads
 
     def read_grad(self, slot: Slot) -> Tensor:
-        return self._read_grad(slot, self._gather_grad)
+        return self._grads.whole(slot)
 
     def own_grad(self, slot: Slot) -> Tensor:
         reducer = self.reducer
@@ -225,7 +223,7 @@ class MeshStore(Store):
         if unsent and self.shards[slot].grad is None and slot not in self.writes.grads:
             return unsent[0]
         with self._lock:
-            whole = self._read_grad(slot, self._gather_grad_now)
+            whole = self._grads.whole(slot, now=True)
         return whole.add_(unsent[0]) if unsent else whole
 
     def write_grad(self, slot: Slot, grad: Tensor | None) -> None:
@@ -265,14 +263,7 @@ class MeshStore(Store):
             autograd.foreach_mul_(grads, factor)
 
     def grad_norms(self, slots: Sequence[Slot], order: float) -> Tensor:
-        what = f"taking the norm of the gradient of {slots[0].name}"
-        norms, cleared = self._norms.request(order, what=what, note=self._changes.position)
-        self._changes.seen_norms(norms)
-        written = self.writes.grads
-        self._changes.check([s for s in slots if s not in written] if written else slots, cleared)
-        for slot, own in written.items():
-            norms[slot] = torch.linalg.vector_norm(own, order).to(norms[slot])
-        return torch.stack([norms[slot] for slot in slots])
+        return self._grads.norms(slots, order)
 
     # Steps
 
@@ -341,22 +332,6 @@ class MeshStore(Store):
             return self.gatherer.overlaid(bucket, slot, written)
         return self.gatherer.window[bucket][slot]
 
-    def _read_grad(self, slot: Slot, service: Service) -> Tensor:
-        phase = self._state.phase or "other"
-        what, changes = f"gathering {slot.name}.grad", self._changes
-        stored, cleared = service.request(slot.index, phase, what=what, note=changes.position)
-        if (written := self.writes.grads.get(slot)) is not None:
-            return stored.copy_(written)
-        changes.check([slot], cleared)
-        return changes.seen(slot, stored)
-
-    def _stored(self, kind: Kind, slot: Slot, phase: str = "other") -> Tensor:
-        """*Together.* The whole of what the shards hold."""
-        shard = self.shards[slot]
-        local = shard.value if kind == "parameter" else shard.grad
-        local = torch.zeros_like(shard.value) if local is None else local
-        return Resharder.gathering(slot, shard, phase).copy(local, kind)
-
     def _store(self, kind: Kind, slot: Slot, whole: Tensor) -> None:
         if kind == "parameter":
             self.gatherer.write(slot, whole)
@@ -413,18 +388,3 @@ class MeshStore(Store):
         slot = self._state.slots[request.args[0]]
         shard = self.shards[slot]
         return Resharder.gathering(slot, shard, "other").state(shard, *self.specs([slot]))
-
-    @torch.no_grad()
-    def _serve_grad(self, request: Request) -> tuple[Tensor, int]:
-        cleared, (index, phase) = self._changes.align(request), request.args
-        return self._stored("gradient", self._state.slots[index], phase), cleared
-
-    def _serve_grad_now(self, request: Request) -> tuple[Tensor, int]:
-        """Before the reduction that would change it."""
-        return self._serve_grad(request)
-
-    @torch.no_grad()
-    def _serve_norms(self, request: Request) -> tuple[dict[Slot, Tensor], int]:
-        cleared = self._changes.align(request)
-        grads = {slot: self.shards[slot].grad for slot in self.slots if slot in self.shards}
-        return sharded_norms(grads, self.mesh, *request.args), cleared

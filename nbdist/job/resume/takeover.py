@@ -177,8 +177,6 @@ class _Kept(Source):
 
     def read_shard(self, slot: Slot, tile: Tile) -> Content:
         device, dtype = slot.param.device, slot.dtype
-        if len(tile) != len(slot.info.shape):  # this trainer is off the slot's stages
-            return Content(torch.empty(0, dtype=dtype, device=device))
         options = self._options.get(slot) if self._keeps_state else None
         part = self._kept.read(slot.name, tile, device, options, copied=False)
         if (old := part.value.dtype) is not dtype:
