@@ -55,6 +55,8 @@ class Route:
 
     def push(self, key: str, grad: Tensor, dtype: torch.dtype, cleared: bool) -> int:
         """`tell` a block of a dense gradient on the CPU, cast to ``dtype``. Returns its bytes."""
+        if self._open.bytes and not self._open.layout:
+            self._end_bucket()
         bucket = self._open
         if not (position := len(bucket.layout)):
             last, self.layouts[key] = self.layouts.get(key), bucket.layout
@@ -72,6 +74,8 @@ class Route:
         """The tensors in ``request``, of ``size`` bytes, must not be changed afterwards."""
         key, method, *args = request
         if size:
+            if self._open.layout:  # beside another tensor, its gradients would be copied again
+                self._end_bucket()
             copy = self._open.download.copy
             args = [copy(x) if isinstance(x, Tensor) and not x.is_sparse else x for x in args]
         self._add((key, method.__name__, *args), size)
@@ -102,11 +106,13 @@ class Route:
         return self.handle.sync()
 
     def _add(self, request: Request, size: int) -> None:
-        bucket = self._open
-        bucket.requests.append(request)
-        bucket.bytes += size
-        if bucket.bytes >= BUCKET_BYTES:
-            self.flush(keep=bucket.download.pending or bucket.copies.pending)
+        self._open.requests.append(request)
+        self._open.bytes += size
+        if self._open.bytes >= BUCKET_BYTES:
+            self._end_bucket()
+
+    def _end_bucket(self) -> None:
+        self.flush(keep=self._open.download.pending or self._open.copies.pending)
 
 
 class Part(NamedTuple):
