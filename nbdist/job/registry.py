@@ -167,7 +167,7 @@ def _recover_job(job: Job, survivors: comm.Group, gone: frozenset[str]) -> str:
         job.stepper.recover()
     for store in job.state.stores:
         store.abandon()
-        store.recover(gone)
+        store.recover()
     job.unsharded.release_all()
     job.mesh_store.agree_on_writes(strict=False)
     if torn or spoiled:

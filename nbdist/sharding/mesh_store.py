@@ -276,7 +276,7 @@ class MeshStore(Store):
         with self.shards.exposed(optimizer, wholes):
             yield
 
-    def recover(self, replaced: frozenset[str]) -> None:
+    def recover(self) -> None:
         self._join_streams()
         self.writes.clear_grads()
         self._rebuild()

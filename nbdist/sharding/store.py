@@ -314,11 +314,8 @@ class Store(Source):
     def end_step(self) -> None:
         """Follows the `commit` of a step's last optimizer. Must not wait for other trainers."""
 
-    def recover(self, replaced: frozenset[str]) -> None:
-        """*Together.* Discard every gradient and all that is under way.
-
-        Raise `RuntimeError`, naming the tensors, if a replaced worker held any: the job then ends.
-        """
+    def recover(self) -> None:
+        """*Together.* Discard every gradient and all that is under way."""
 
     def settle(self) -> None:
         """A cell has ended on this trainer: report what failed late. Must not wait for trainers."""

@@ -255,6 +255,8 @@ torch.cuda.synchronize()
     nccl.restart()
     nccl.run("torch.backends.cudnn.allow_tf32 = False")
     assert "its weights and optimizer state may be corrupt" in "".join(capfd.readouterr())
+    with pytest.raises(nbdist.WorkerError, match=r"ResumeError.*may be corrupt"):
+        nccl.run("nbdist.distribute(torch.nn.Linear(1, 1).to(device), None, resume=True)")
 
 
 def test_a_device_side_assert_ends_no_process_and_frees_the_others(nccl):

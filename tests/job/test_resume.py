@@ -120,7 +120,7 @@ def test_what_does_not_fit_is_refused_and_the_job_goes_on(cluster, tmp_path):
         result, head = training.train(1).result(), wider.head.weight.detach().cpu().clone()
         with warnings.catch_warnings(record=True) as told:
             job = nbdist.distribute(wider, optimizer, ZERO, resume="partial")
-        assert dist.get_rank() or "starts afresh in part" in str(told[0].message)
+        assert dist.get_rank() or "not as it was" in str(told[0].message)
         state = job.state_dict()
         assert state["hidden.weight"].equal(result[1]["hidden.weight"]) and job.step == 4
         assert state["head.weight"].equal(head)

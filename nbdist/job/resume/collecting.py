@@ -74,8 +74,7 @@ def collect(
     meet()
 
     unsound = {*votes.torn, *votes.spoiled} if votes else set()
-    if len(unsound) == survivors.size:
-        record.notes.append("The last update failed on every trainer, and may be half made.")
+    record.unsound = len(unsound) == survivors.size
     rest = None
     try:
         entries = contents.Outline.of(state)
@@ -86,7 +85,7 @@ def collect(
     record = _agree(job, record, survivors, votes.leader if votes else 0)
     record.dead = sorted(gone)
     remnant = remnants.Remnant(record, rest=rest)
-    if survivors.rank not in unsound or len(unsound) == survivors.size:
+    if survivors.rank not in unsound or record.unsound:
         remnant.parts = _parts(job)
     runtime.state(remnants.Remnants)[state.name] = remnant
     state.read_kept = partial(salvage.read_ended, state)

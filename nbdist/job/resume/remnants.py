@@ -50,6 +50,8 @@ class JobRecord:
     notes: list[str] = field(default_factory=list)
     """The ways in which a resumed run may differ from an unbroken one."""
     orphaned: bool = False
+    unsound: bool = False
+    """Whether the last update raised, or used an aborted reduction, on every survivor."""
 
     @property
     def hosts(self) -> set[str]:

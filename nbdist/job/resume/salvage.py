@@ -72,6 +72,12 @@ class Salvage:
         """What is kept, and how to use it."""
         name, step = self.record.name, self.record.step
         restart = "After %dist_restart, run" if comm.world().dead else "Run"
+        if self.record.unsound:
+            return (
+                f"The last update of job {name!r} failed, so what is kept of it may be corrupt. "
+                "Build the model again, and job.load() a checkpoint; or take it as it is, with "
+                'nbdist.distribute(..., resume="partial").'
+            )
         if not self.lost:
             return (
                 f"All parameters of job {name!r} are kept, as of step {step}. {restart} the cell "

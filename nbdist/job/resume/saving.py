@@ -18,7 +18,7 @@ from nbdist.ps.tables import state as table_state
 
 def save(kept: Salvage, where: str | PathLike[str], extra: Mapping[str, Any] | None) -> None:
     path, record = Path(where).expanduser().absolute(), kept.record
-    if kept.lost or not kept.keepers:
+    if kept.lost or record.unsound or not kept.keepers:
         raise CheckpointError(f"A checkpoint needs all of job {record.name!r}. {kept.advice()}")
     if comm.world().name != kept.keepers[0]:
         raise CheckpointError(

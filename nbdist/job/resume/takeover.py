@@ -33,7 +33,7 @@ class Takeover:
 
     def __init__(self, kept: Salvage, found: Survey, partial: bool) -> None:
         self.kept, record = kept, kept.record
-        self._gaps: list[str] = []
+        self._gaps = ["its last update failed, so its values may be corrupt"] * record.unsound
         self._names = self._match_parameters(found)
         self._rest = self._match_rest(found)
         self._keeps_state = self._match_optimizers(found)
@@ -90,7 +90,7 @@ class Takeover:
     def warn(self, job: Job) -> None:
         notes, record = list(self.kept.notes), self.kept.record
         if self._gaps:
-            notes.append(f"It starts afresh in part: {'; '.join(self._gaps)}.")
+            notes.append(f"It is not as it was: {'; '.join(self._gaps)}.")
         if record.stepped and self._keeps_state:
             kinds = " and ".join(type(job.optimizers[index]).__name__ for index in record.stepped)
             notes.append(

@@ -123,13 +123,6 @@ class Servers:
         ]
         return [reply.result() for reply in replies]
 
-    def check_alive(self, replaced: frozenset[str]) -> None:
-        if lost := sorted(replaced & self._routes.keys()):
-            losses = (
-                f"{name} died, and it held {self._routes[name].handle.holds}" for name in lost
-            )
-            raise ps.ServerError("; ".join(losses))
-
     def reset(self, tensors: Iterable[ServedTensor]) -> None:
         """*Together.* Let every commit that was sent take effect, and discard the rest."""
         parts = [part for served in tensors for part in served.parts]

@@ -291,9 +291,8 @@ class ServedStore(Store):
         ):
             answer.result()
 
-    def recover(self, replaced: frozenset[str]) -> None:
+    def recover(self) -> None:
         self._modules.reset()
-        self._servers.check_alive(replaced)
         self._staleness.finish(self)
         self._steps = 0
         self._writes.clear()

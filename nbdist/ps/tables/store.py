@@ -347,10 +347,7 @@ class TableStore(Store):
         for wait in [host.sync() for host in self._hosts.values() if host.unanswered]:
             wait()
 
-    def recover(self, replaced: frozenset[str]) -> None:
-        for slot, shared in self._held.items():
-            if lost := sorted(replaced & {link.worker for link in shared.links}):
-                raise RuntimeError(f"{', '.join(lost)} held rows of {slot.name}, which are lost.")
+    def recover(self) -> None:
         self._carried.clear()
         if self._held:
             self.settle()
