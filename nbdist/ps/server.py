@@ -17,6 +17,7 @@ from nbdist.ps.errors import ServerError
 from nbdist.ps.pinned import enter_serving_stream
 from nbdist.ps.pipe import Pipe
 from nbdist.ps.transports import TRANSPORTS, Ends
+from nbdist.ps.wire import Spec
 from nbdist.rpc.connection import Connection, Listener
 
 _DEPARTURE_SECONDS = 20  # TCP takes about ten to notice that a host is gone
@@ -70,6 +71,11 @@ def start_server() -> None:
 def caller() -> str:
     """In a hosted object's method: the name of the worker that called it."""
     return _server().call.session.caller
+
+
+def reserve(specs: list[Spec]) -> list[Any]:
+    """In a hosted object's method: `Transport.reserve`, for the tensors of its result."""
+    return _server().call.session.pipe.reserve(specs)
 
 
 def wait_for(condition: threading.Condition, ready: Callable[[], object]) -> None:

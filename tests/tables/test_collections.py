@@ -154,6 +154,7 @@ def messages_in_a_step(separate):
     optimizer = optim.SGD(tables.parameters(), 0.1)
     nbdist.distribute(tables, optimizer)
     ids, sent, send = dict.fromkeys(tables, KEYS), [], pipe.Pipe.send
+    tables(ids)  # a job's first forward also tells the servers what they hold
     pipe.Pipe.send = lambda *args: sent.append(args) or send(*args)
     try:
         rows = [tables[name](KEYS) for name in ids] if separate else tables(ids).values()

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import lru_cache
+from itertools import zip_longest
 from time import perf_counter
 from typing import Any
 
@@ -37,8 +38,14 @@ _PHASES: dict[Method, str] = {
 Packed = tuple[bytes, list[Tensor]]
 
 
-def pack(items: Sequence[tuple[Sequence[Tensor], Any]]) -> Packed:
-    """Items of tensors and other data as one pickle, and one tensor for each dtype and width."""
+@torch.no_grad()
+def pack(
+    items: Sequence[tuple[Sequence[Tensor], Any]], reserve: Callable[[list[Any]], list[Tensor]]
+) -> Packed:
+    """Items of tensors and other data as one pickle, and one tensor for each dtype and width.
+
+    They are joined in the transport's memory, if ``reserve`` gives any.
+    """
     groups: dict[Any, tuple[int, list[Tensor], list[int]]] = {}
     outline = []
     for tensors, data in items:
@@ -53,7 +60,18 @@ def pack(items: Sequence[tuple[Sequence[Tensor], Any]]) -> Packed:
             lengths.append(length)
             where.append(number)
         outline.append((where, data))
-    joined = [group[0] if len(group) == 1 else torch.cat(group) for _, group, _ in groups.values()]
+    places: list[Any] = []
+    if len(items) > 1 and groups and all(group[0].is_cpu for _, group, _ in groups.values()):
+        places = reserve(
+            [
+                (str(dtype), (sum(lengths), *width))
+                for (dtype, _, *width), (*_, lengths) in groups.items()
+            ]
+        )
+    joined = [
+        group[0] if place is None and len(group) == 1 else torch.cat(group, out=place)
+        for (_, group, _), place in zip_longest(groups.values(), places)
+    ]
     sizes = [lengths for *_, lengths in groups.values()]
     return Packer(in_band=True).dumps((outline, sizes)), joined
 
@@ -88,7 +106,7 @@ class ShardDispatcher:
                 failure = failure or error
         if failure is not None:
             raise failure
-        return pack(replies)
+        return pack(replies, server.reserve)
 
 
 class _Message:
@@ -103,7 +121,8 @@ class _Message:
 
     def send(self) -> None:
         if not self.sent:
-            self.sent, packed, self.requests = True, pack(self.requests), []
+            packed = pack(self.requests, self.handle.reserve)
+            self.sent, self.requests = True, []
             if self.wanted:
                 self._reply = self.handle.call(ShardDispatcher.run, *packed)
             else:
