@@ -1,7 +1,7 @@
 """One tensor with an optimizer of its own."""
 
 import copy
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -55,7 +55,7 @@ class Unit:
             self.value.copy_(self._param.detach())
             self._param.data = self.value
 
-    def kind(self) -> Hashable | None:
+    def kind(self) -> tuple[Any, ...] | None:
         """Units of one kind may `step_together`. A user's optimizer may count its calls: None."""
         if self._optimizer is None or not self.stock:
             return None

@@ -220,6 +220,7 @@ def test_a_live_job_is_studied_and_its_moves_are_predicted(cluster):
     for plan in (
         Plan(mesh={"tp": 2}, place={"0.weight": ("tp", None), "4.bias": "trainer1"}),
         Plan(place={"*weight": "ps", "4.bias": ("dp",)}),
+        Plan(place={"0.weight": "trainer1", "2.weight": "ps", "4.weight": "trainer0"}),
         Plan(place={"2.weight": (None, "dp")}),
     ):
         after = study.explain(plan)

@@ -178,3 +178,26 @@ def test_sparse_gradients_and_state_move_between_blocks_and_shards(cluster):
         twins.close(twins.job.state_dict(), twins.reference.model.state_dict())
 
     cluster.call(run)
+
+
+def test_gradients_and_state_move_between_stages_and_servers(cluster):
+    def step(side, number):
+        side.optimizer.step()
+        side.optimizer.zero_grad()
+        generator = torch.Generator().manual_seed(10 * number + dist.get_rank())
+        x = torch.randn(2, 3, generator=generator).double().to(comm.world().device)
+        side.call(x).square().mean().backward()
+
+    def run():
+        staged = Plan(mesh={"pp": 2}, stages=["1"])
+        twins = Twins(
+            staged, lambda: nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 2)), schedule=False
+        )
+        twins.train(2, step)
+        for plan in Plan(place={"*": "ps"}), staged:
+            twins.job.apply(plan)
+            twins.both(lambda side: nn.utils.clip_grad_norm_(side.model.parameters(), 0.1))
+            twins.train(1, step)
+        twins.check()
+
+    cluster.call(run)

@@ -55,7 +55,8 @@ class Leaving:
 
         for part in served.parts:
             for box in pieces.boxes(pieces.in_block(tile, part.block), entries):
-                coming.append((box, *ask([(part, HostedBlock.piece, box, names, self.factor)])))
+                (answer,) = ask([(part, HostedBlock.piece, box, names, self.factor)])
+                coming.append((box, answer))
                 if len(coming) == pieces.IN_FLIGHT:
                     receive()
         while coming:
