@@ -5,7 +5,7 @@ waits here until all are at the same place, and meanwhile applies only to what i
 reads. Clearing frees memory, so it can't wait: a read that comes after another's is refused.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -88,7 +88,7 @@ class GradChanges:
             cleared |= position.cleared
         return cleared
 
-    def check(self, slots: Sequence[Slot], cleared: int) -> None:
+    def check(self, slots: Iterable[Slot], cleared: int) -> None:
         """Raise if a trainer has ``cleared`` one of the gradients that this one still has."""
         lost = cleared & ~self._cleared
         for slot in (slot for slot in (slots if lost else ()) if lost >> slot.index & 1):

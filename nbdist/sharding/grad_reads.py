@@ -42,7 +42,7 @@ class GradReader:
         changes, written = self._changes, self._written
         what = f"taking the norm of the gradient of {slots[0].name}"
         norms, cleared = self._norms.request(order, what=what, note=changes.position)
-        changes.check([slot for slot in slots if slot not in written], cleared)
+        changes.check((slot for slot in slots if slot not in written), cleared)
         changes.seen_norms(norms)
         for slot, own in written.items():
             norms[slot] = torch.linalg.vector_norm(own, order).to(norms[slot])
