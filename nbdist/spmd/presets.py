@@ -152,7 +152,7 @@ def _weights(propagation: Propagation) -> dict[Key, tuple[str, list[int]]]:
 
 def _closes(propagation: Propagation, spread: Spread, weights: Collection[Key]) -> bool:
     """Whether the cut ends in products (or a loss), and all after the layers that begin it."""
-    begins, ends = [], []
+    begins, ends = list[int](), list[int]()
     for call, (label, _) in spread.labels.items():
         op, tensors = propagation.calls[call]
         if label in op.signature.summed and op.name != "embedding":

@@ -214,7 +214,8 @@ class Traffic:
         """For each layer of experts, the tokens that each trainer received, against the mean."""
         from nbdist.traffic import expert_plot
 
-        return expert_plot.imbalance(self, ax)
+        sizes = self.select(kind="activation", phase="forward").by("tensor", "dst")
+        return expert_plot.imbalance(sizes, self.workers, self.scope, self.predicted, ax)
 
     def plot_memory(self, ax: "Axes | None" = None) -> "Figure":
         """Each device's parameters, gradients and optimizer state, and its peak."""
