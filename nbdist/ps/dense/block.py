@@ -163,7 +163,7 @@ class HostedBlock:
         with self._lock:
             joint = [[one for one in queue if one.name in JOINT] for queue in self._queues]
             living = [own for rank, own in enumerate(joint) if rank not in dead]
-            due = list(max(living or joint, key=len))
+            due = max(living or joint, key=len).copy()
             while due and due[-1].name != "update":
                 due.pop()
             missing = {rank: due[len(joint[rank]) :] for rank in dead if self.sync}
