@@ -1,7 +1,7 @@
 """Photograph the widgets in real JupyterLab, while a small language model trains.
 
 python -m scripts.screenshot           # the manual's pictures, into docs/images
-python -m scripts.screenshot FOLDER    # also both themes at 900 and 1,400 px, into FOLDER
+python -m scripts.screenshot FOLDER    # also both themes at 640 and 1,400 px, into FOLDER
 """
 
 import sys
@@ -56,7 +56,7 @@ for step in range(10_000):
 """
 
 
-def stage(lab):
+def edit(lab):
     """Apply one edit, and leave a second in draft; returns the two widgets."""
 
     def train_until(step):
@@ -87,6 +87,17 @@ def stage(lab):
     return {"editor": editor, "traffic-view": view}
 
 
+def move_a_cut(lab, editor):
+    """Put an unbalanced pipeline in force, and draft a better cut."""
+    lab.run("editor.load(nbdist.Plan({'pp': 2, 'dp': 2}, stages=['blocks.0'])); editor.apply()")
+    row(editor, "blocks.2").locator(".nb-label").click()
+    head = editor.locator('.nb-band[data-stage="1"]')
+    for name in "blocks.1", "blocks.2":
+        head.press("ArrowDown")
+        expect(head).to_contain_text(f"from {name}")
+    expect(editor.locator(".nb-summary")).to_contain_text("The move itself")
+
+
 def shoot(lab, widget, path, width):
     lab.page.set_viewport_size({"width": width, "height": 1500})
     lab.page.mouse.move(0, 0)
@@ -97,15 +108,20 @@ def shoot(lab, widget, path, width):
 
 
 def main(review=None):
-    cells = [SETUP, TRAIN, "nbdist.PlacementEditor()", "nbdist.TrafficView()"]
-    with tempfile.TemporaryDirectory() as folder, Lab(folder, cells, scale=1.5) as lab:
-        widgets = stage(lab)
+    def photograph(widgets):
         for name, widget in widgets.items():
             shoot(lab, widget, Path(__file__).parents[1] / f"docs/images/{name}.png", 1200)
-        for theme in ("Light", "Dark") if review else ():
+        for theme in ("Dark", "Light") if review else ():
             lab.set_theme(theme)
-            for (name, widget), width in product(widgets.items(), (900, 1400)):
+            for (name, widget), width in product(widgets.items(), (640, 1400)):
                 shoot(lab, widget, Path(review, f"{name}-{theme.lower()}-{width}.png"), width)
+
+    cells = [SETUP, TRAIN, "editor = nbdist.PlacementEditor()\neditor", "nbdist.TrafficView()"]
+    with tempfile.TemporaryDirectory() as folder, Lab(folder, cells, scale=1.5) as lab:
+        widgets = edit(lab)
+        photograph(widgets)
+        move_a_cut(lab, widgets["editor"])
+        photograph({"stages": widgets["editor"]})
 
 
 if __name__ == "__main__":

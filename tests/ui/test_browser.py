@@ -182,6 +182,44 @@ def test_code_and_files(lab, editor):
     assert Plan.load(download.value.path()) == plan
 
 
+def test_drag_a_cut_while_the_job_trains(lab, editor):
+    editor.get_by_label("Number of stages").fill("2")
+    lab.page.keyboard.press("Enter")
+    head = editor.locator('.nb-band[data-stage="1"]')
+    expect(head.locator(".nb-band-time")).to_contain_text("s")
+    editor.get_by_label("microbatches").fill("2")
+    lab.page.keyboard.press("Enter")
+    lab.run("editor.cut(1, 'blocks.1')")
+    expect(editor.locator('.nb-band + [data-begins="blocks.1"]')).to_be_visible()
+    expect(row(editor, ODD_NAME)).to_contain_text("stage 1")
+    apply(editor)
+    first_stage = (16 * 8 + 16 + 8 * 16 + 8 + 8 * 8 + 8) * 8
+    until(lambda: held(lab)["trainer0"] == first_stage, "the first stage to hold only its own")
+
+    head.hover()
+    lab.page.mouse.down()
+    box = row(editor, "fc2").bounding_box()
+    lab.page.mouse.move(box["x"] + 80, box["y"] + 3, steps=4)
+    expect(row(editor, "fc2")).to_have_attribute("data-cut-here", "")
+    shoot(editor, "cutting")
+    lab.page.mouse.up()
+    expect(head).to_contain_text("from fc2")
+    expect(head).to_contain_text("slowest")
+    apply(editor)
+    assert in_force(lab) == Plan({"pp": 2, "dp": 1}, stages=["fc2"], microbatches=2)
+    until(lambda: held(lab)["trainer0"] == (16 * 8 + 16) * 8, "the layers to move")
+    assert_losses_are_unedited(lab)
+
+    head.press("ArrowUp")
+    expect(editor.locator(".nb-refused + .nb-error")).to_contain_text("tage 0")
+    expect(editor.get_by_role("button", name="Apply")).to_be_disabled()
+    shoot(editor, "refused")
+    for name in "fc2", "blocks":
+        lab.page.keyboard.press("ArrowDown")
+        expect(head.locator(".nb-cut")).to_have_text(f"from {name}")
+    row(editor, "blocks.0").press("f")
+
+
 def test_without_subshells_a_foreground_cell_gets_a_pointer_to_background(lab, editor):
     lab.kernel("context.session.kernel.commsOverSubshells = 'disabled'")
     lab.run_cell(4, wait=False)
@@ -238,9 +276,8 @@ def test_the_editor_says_that_it_is_tracing_and_then_shows_the_costs(lab, editor
     try:
         until(lambda: not clipped(explorer), "nothing to be clipped")
         row(explorer, "blocks.[0-2]").press("f")
-        for index in range(3):
-            row(explorer, f"blocks.{index}").press("ArrowRight")
-            row(explorer, f"blocks.{index}.fc").press("ArrowRight")
+        for name in "0", "0.fc", "1.fc", "2.fc":
+            row(explorer, f"blocks.{name}").press("ArrowRight")
         table = explorer.locator(".nb-tree")
         assert table.evaluate(
             "(el) => { el.scrollTop = 0; return el.scrollHeight > el.clientHeight }"

@@ -73,7 +73,7 @@ def _lines(tree: dict[str, Any], state: dict[str, Any]) -> Iterator[Line]:
     rows = list(_leaves(tree))
     for row in rows[:_MOST_ROWS]:
         cell = state["rows"][row["id"]]
-        stages = cell.get("stages", [])
+        stages = [] if cell["text"].startswith("stage") else cell.get("stages", [])
         where = f", stage{'s' * (len(stages) > 1)} {listing(map(str, stages))}" if stages else ""
         texts = row["id"], row["shape"], row["size"], cell["text"] + where, cell.get("traffic", "")
         yield texts, cell["origin"]

@@ -314,8 +314,11 @@ class View:
 def _words(placement: Placement) -> str:
     if isinstance(placement, Served) and placement.module is not None:
         return f"runs on {placement.pin}"
-    replicated = isinstance(placement, Layout) and not placement.axes
-    return "replicate" if replicated else pins.show(placement.spec)
+    if not isinstance(placement, Layout) or placement.axes:
+        return pins.show(placement.spec)
+    if stages := placement.stages:
+        return f"stage{'s' * (len(stages) > 1)} {listing(map(str, stages))}"
+    return "replicate"
 
 
 def _relative(name: str, to: str) -> str:

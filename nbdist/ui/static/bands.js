@@ -28,6 +28,11 @@ export function headPositions(rows, bands, searching) {
   });
 }
 
+/** The module at which a cut above this row would begin a stage, if there is one. */
+export function cutAt({ node, merged }, state) {
+  return [...merged, node.id].find((id) => state.rows[id]?.begins);
+}
+
 export function headView(stage, position, rows, state, link) {
   const band = state.bands[stage];
   const onkeydown = (event) => {
@@ -36,8 +41,8 @@ export function headView(stage, position, rows, state, link) {
     event.preventDefault();
     event.stopPropagation();
     const beyond = step < 0 ? rows.slice(0, position).reverse() : rows.slice(position + 1);
-    const next = beyond.find(({ node }) => state.rows[node.id]?.begins);
-    if (next) link.send("cut", stage, next.node.id);
+    const next = beyond.map((row) => cutAt(row, state)).find(Boolean);
+    if (next) link.send("cut", stage, next);
   };
   const movable = stage > 0 && {
     class: band.faulty ? "nb-movable nb-refused" : "nb-movable", tabindex: 0, onkeydown,
@@ -56,7 +61,7 @@ export function headView(stage, position, rows, state, link) {
       band.slowest && h("b.nb-worse", {}, "slowest"),
       h("span.nb-bar", {}, h("i", { style: `width:${100 * band.share}%` })),
       h("b.nb-band-time", { title: "Predicted compute of this stage in a step" }, band.time),
-      h("span.nb-band-peak", { title: "Estimated peak memory of its fullest trainer" }, band.peak)));
+      h("span.nb-band-peak", { title: "Estimated peak memory of its fullest trainer" }, `peak ${band.peak}`)));
 }
 
 /** Moving an element takes the focus from it, so a head that has it gets it back once drawn. */
@@ -74,7 +79,7 @@ function dragCut(down, stage, link) {
   const aim = () => {
     if (y === null) return;
     const { top, bottom } = table.getBoundingClientRect();
-    const floor = bottom - (table.querySelector(".nb-totals")?.offsetHeight ?? 0);
+    const floor = bottom - (table.querySelector(".nb-foot")?.offsetHeight ?? 0);
     table.scrollBy(0, y < top + EDGE ? -8 : y > floor ? 8 : 0);
     const distance = (row) => Math.abs(row.getBoundingClientRect().top - y);
     target?.removeAttribute("data-cut-here");
@@ -95,7 +100,7 @@ function dragCut(down, stage, link) {
     aim();
   });
   on("pointerup", () => {
-    if (target) link.send("cut", stage, target.dataset.id);
+    if (target) link.send("cut", stage, target.dataset.begins);
     end();
   });
   on("pointercancel", end);

@@ -1,29 +1,29 @@
 // The editor's module tree.
-import { headPositions, headView, keepFocus } from "./bands.js";
+import { cutAt, headPositions, headView, keepFocus } from "./bands.js";
 import { h, menu } from "./dom.js";
 
 const MOST_ROWS = 300;
 const OPEN_ROWS = 18;
 
-/** The rows that show, in order, as { node, depth, open, group, label, merged }. */
+/** The rows that show, in order, as { node, depth, open, group, label, merged }.
+ * `merged` has the modules without a row of their own that begin with this one. */
 export function visibleRows(tree, ui) {
   const words = ui.search.toLowerCase().split(/\s+/).filter(Boolean);
   const rows = [];
   const matches = (node) => words.every((word) => node.id.toLowerCase().includes(word));
   const found = (node) => matches(node) || (node.children ?? []).some(found);
 
-  function visit(node, depth, group = null, merged = []) {
+  function visit(node, depth, group = null, prefix = "", merged = []) {
     // A search for one block of several looks inside the fold.
     if (node.copies && (ui.unfolded.has(node.id) || !found(node))) {
-      node.copies.forEach((copy, index) => visit(copy, depth, index === 0 && node, merged));
+      node.copies.forEach((copy, index) => visit(copy, depth, index === 0 && node, prefix, index ? [] : merged));
     } else if (!found(node) && !(node.children ?? []).some(foundInCopies)) {
       return;
     } else if (node.children?.length === 1 && node.id && !node.copies && !group && node.children[0].children) {
-      visit(node.children[0], depth, null, [...merged, node]);
+      visit(node.children[0], depth, null, `${prefix}${node.label}.`, [...merged, node.id]);
     } else {
       const open = Boolean(node.children) && (words.length > 0 || ui.open.has(node.id));
-      const label = [...merged, node].map((one) => one.label).join(".");
-      rows.push({ node, depth, open, group, label, merged: merged.map(({ id }) => id) });
+      rows.push({ node, depth, open, group, label: prefix + node.label, merged });
       if (open) node.children.forEach((child) => visit(child, depth + 1));
     }
   }
@@ -91,7 +91,7 @@ export function treeView(tree, state, ui, link) {
     !rows.length && h("div.nb-empty", {}, "No parameter has that in its name."),
     all.length > rows.length &&
       h("div.nb-empty", {}, `${all.length - rows.length} more rows. Search, or fold some.`),
-    !ui.search && h("div.nb-totals", { key: "totals", role: "rowgroup" }, state.totals.map(totalView)));
+    !ui.search && h("div.nb-foot", { key: "totals", role: "rowgroup" }, state.totals.map(totalView)));
 }
 
 function totalView({ label, size, traffic }) {
@@ -101,7 +101,7 @@ function totalView({ label, size, traffic }) {
     cell("place"), cell("traffic", traffic));
 }
 
-function rowView({ node, depth, open, group, label, band }, state, ui, link, isTabStop, onkeydown) {
+function rowView({ node, depth, open, group, label, merged, band }, state, ui, link, isTabStop, onkeydown) {
   const cell = state.rows[node.id] ?? {};
   const name = node.id || state.name;
   const fold = node.copies ? node : group;
@@ -111,7 +111,7 @@ function rowView({ node, depth, open, group, label, band }, state, ui, link, isT
     link.draw();
   };
   const stages = cell.stages ?? [];
-  const astray = !open && stages.some((stage) => stage !== band);
+  const astray = !open && !cell.text?.startsWith("stage") && stages.some((stage) => stage !== band);
   const colour = state.bands[stages.length === 1 ? stages[0] : band]?.colour;
   const offered = choices(node, state);
   const options = [["now", cell.text], ...offered.map(([, text]) => [text, text])];
@@ -123,7 +123,7 @@ function rowView({ node, depth, open, group, label, band }, state, ui, link, isT
     key: node.id, role: "row", "data-id": node.id, tabindex: isTabStop ? 0 : -1, onkeydown,
     "aria-level": depth + 1, "aria-selected": String(node.id === ui.selected),
     "aria-expanded": node.children && String(open),
-    "data-begins": cell.begins, style: colour && `--stage:${colour}`,
+    "data-begins": cutAt({ node, merged }, state), style: colour && `--stage:${colour}`,
     class: [node.children && "nb-module", cell.changed && !open && "nb-changed"].filter(Boolean).join(" "),
     onclick: (event) => event.target.tagName !== "SELECT" && select(node.id, ui, link),
   },
