@@ -94,14 +94,14 @@ def _megabytes() -> tuple[float, float]:
     """Of all tensors that this trainer has between steps, and of the whole model with AdamW."""
     gc.collect()
     tensors = [one for one in gc.get_objects() if type(one) in (torch.Tensor, nn.Parameter)]
-    sizes = {one.untyped_storage().data_ptr(): one.untyped_storage().nbytes() for one in tensors}
+    storages = {id(storage): storage for storage in (one.untyped_storage() for one in tensors)}
     whole = sum(3 * one.numel() * one.element_size() for one in Training.current.model.parameters())
-    return sum(sizes.values()) / 1e6, whole / 1e6
+    return sum(one.nbytes() for one in storages.values()) / 1e6, whole / 1e6
 
 
 RACES = (  # the workload, rounds, and steps in a round
-    (Decoding(rows=4, length=16, width=64), 9, 4),
-    (Decoding(rows=8, length=64, width=256), 9, 1),
+    (Decoding(rows=4, length=16, width=64), 9, 2),
+    (Decoding(rows=8, length=64, width=256), 6, 1),
 )
 
 

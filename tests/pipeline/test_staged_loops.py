@@ -136,6 +136,18 @@ def test_unread_outputs_have_gradients_and_outlive_moves_cells_and_the_job(clust
     cluster.run("torch.testing.assert_close(kept, pair.twin(tokens(0)))", on=0)
 
 
+def test_an_output_that_its_stage_has_lost_raises_and_holds_no_cell_up(cluster):
+    cluster.run(
+        "from tests.pipeline.staged_zoo import *\n"
+        "pair = pair_for('skips', {'pp': 2})\n"
+        "_, kept = pair.model(tokens(0), tokens(0))\n"
+        "pair.job.model_axes.unread.clear()  # as if it had been stopped before it kept them"
+    )
+    with pytest.raises(nbdist.WorkerError, match="by a forward pass that failed there"):
+        cluster.run("kept.sum()", on=0)
+    cluster.run("pair.train(1)")
+
+
 def test_a_stage_lets_go_of_outputs_that_their_owner_has_dropped(cluster):
     def run():
         pair = pair_for("skips", PP).train(4)

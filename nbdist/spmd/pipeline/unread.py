@@ -42,6 +42,10 @@ class _Claim:
     delivery: "_Delivery"
     value: Tensor | None = None
 
+    @property
+    def name(self) -> str:
+        return self.pieces[0].parcel.name
+
 
 @dataclass
 class _Delivery:
@@ -161,21 +165,35 @@ class UnreadOutputs:
         output._nbdist_claim = self._claims[key] = _Claim(self, key, meta, pieces, delivery)
         return output
 
-    def fetch(self, claim: _Claim, phase: str = "forward") -> Tensor:
-        name = claim.pieces[0].parcel.name
-        self._request(claim.id, phase, what=f"reading {name}, an output that is on its stage")
-        assert claim.value is not None
+    def fetch(self, claim: _Claim) -> Tensor:
+        if claim.id in self._claims:
+            self._ask(claim, "forward")
+        if claim.value is None:
+            raise RuntimeError(
+                f"{claim.name} was left on its stage by a forward pass that failed there, so it "
+                "has no values. Run the forward again."
+            )
         return claim.value
 
     def fetch_held(self) -> None:
         """Before the cell or the job ends: afterwards, the other trainers may not be there."""
         for claim in list(self._claims.values()):
-            self.fetch(claim, "other")
+            self._ask(claim, "other")
+
+    def _ask(self, claim: _Claim, phase: str) -> None:
+        self._request(claim.id, phase, what=f"reading {claim.name}, an output that is on its stage")
 
     def serve(self, output: OutputId, phase: str) -> None:
         """*Together.*"""
         claim, held = self._claims.get(output), self._held.get(output)
-        if (delivery := held if claim is None else claim.delivery) is None:
+        delivery = held if claim is None else claim.delivery
+        senders = [delivery.ranks[one.sender] for one in delivery.messages] if delivery else []
+        everyone = comm.group(comm.world().trainers, "unread")
+        told = everyone.share_object((senders, held is not None), "reading an output")
+        if not all(told[sender][1] for sender in told[output[0]][0]):
+            self._claims.pop(output, None)  # a stage was stopped after the owner had finished
+            return
+        if delivery is None:
             return
         rank = comm.world().rank
         assert rank is not None
