@@ -234,7 +234,8 @@ class _PipelineRun:
         if pairs := [
             (root, grad) for root, grad in pairs if grad is not None and root.requires_grad
         ]:
-            torch.autograd.backward(*zip(*pairs, strict=True), retain_graph=retain)
+            roots, grads = zip(*pairs, strict=True)
+            torch.autograd.backward(roots, grads, retain_graph=retain)
         for key, leaf in zip(run.task.reads, inputs, strict=True):
             mailbox.put((run.owner, key), leaf.grad)
             leaf.grad = None

@@ -149,7 +149,8 @@ class PipelineSchedule:
 
     @cached_property
     def forward(self) -> list[StageAction]:
-        first, ticked, last = [], [], []
+        first, last = list[StageMessage](), list[StageMessage]()
+        ticked: list[tuple[tuple[int, int], StageAction]] = []
         for owner, batch in self.batches.items():
             for stage, keys in self._inputs(batch).items():
                 parcels = [self._input(owner, batch, key) for key in keys]
@@ -225,11 +226,12 @@ class PipelineSchedule:
                 calls += program.forward_collectives()
             calls += program.backward_collectives(action.reached)
             positions = dict(zip(program.place.ranks, self._at[self.stage], strict=True))
-            found += [c._replace(members=tuple(map(positions.get, c.members))) for c in calls]
+            found += [c._replace(members=tuple(positions[m] for m in c.members)) for c in calls]
         return found
 
     def _backward(self, outputs: Reached) -> BackwardSchedule:
-        first, ticked, last = [], [], []
+        first, last = list[StageMessage](), list[StageMessage]()
+        ticked: list[tuple[tuple[int, int], StageAction]] = []
         reached: set[tuple[int, Key]] = set()
         for owner, batch in reversed(self.batches.items()):
             values = (batch.graph.outputs[position] for position in outputs[owner])
@@ -282,7 +284,7 @@ class PipelineSchedule:
     def _own(
         self,
         first: Iterable[StageAction],
-        ticked: list[tuple[tuple[int, int], Any]],
+        ticked: list[tuple[tuple[int, int], StageAction]],
         last: Iterable[StageAction],
     ) -> list[StageAction]:
         ticked.sort(key=lambda pair: pair[0])
