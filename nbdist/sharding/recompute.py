@@ -41,6 +41,11 @@ def install(model: nn.Module, names: Iterable[str]) -> list[Callable[[], None]]:
     return [calls.wrap(module, partial(_checkpointed, module, name)) for module, name in modules]
 
 
+def leaves_no_trace(function: Callable[..., Any]) -> bool:
+    """Whether a checkpointed function is one of a plan's, and not the user's own."""
+    return isinstance(function, _Region)
+
+
 def _checkpointed(module: nn.Module, name: str, call: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return call(*args, **kwargs)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from nbdist._torch import dynamo, tracing
+from nbdist._torch import autograd, dynamo, tracing
 from nbdist.plan import ForwardPolicy, Layout, PlanError, Resolved
 from nbdist.plan.errors import literal
 from nbdist.sharding.recompute import called_modules
@@ -77,10 +77,24 @@ class RecordedModel:
             for stage, name in enumerate(policy.stages, 1)
             for module in called_modules(model, [name])
         }
+        self._buffers = {
+            name: autograd.own_buffers(module)
+            for name, module in modules.items()
+            if self.staged and len(autograd.own_buffers(module))
+        }
         self._pins: dict[nn.Module, dict[str, EdgePin]] = {}
         for one in pins:
             name, _, edge = one.name.rpartition(":")
             self._pins.setdefault(modules[name], {})[edge] = one
+
+    def buffers(self) -> dict[str, Tensor]:
+        """Under stages: the model's buffers as they are now."""
+        return {
+            f"{module}.{name}".removeprefix("."): buffer
+            for module, table in self._buffers.items()
+            for name, buffer in table.items()
+            if buffer is not None
+        }
 
     def wrappers(
         self,

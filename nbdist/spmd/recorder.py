@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction, set_checkpoint_early_stop
 
 from nbdist._torch import listening, tracing
+from nbdist.sharding import recompute
 from nbdist.sharding.views import ESCAPES, ParameterView
 from nbdist.spmd.graph import Frozen, Graph, Unrecordable, describe, freeze
 from nbdist.spmd.recorded_model import RecordedModel
@@ -288,7 +289,7 @@ class Recorder(TorchFunctionMode):
         if self.paused:
             return apply(*args, **kwargs)
         if cls is CheckpointFunction and self.recorded.staged:
-            with self._marked_checkpoint():
+            with self._marked_checkpoint(args[0]):
                 return args[0](*args[2:])
         if cls is CheckpointFunction:
             return self.reentrant(apply, *args)
@@ -334,15 +335,33 @@ class Recorder(TorchFunctionMode):
             return apply(self.runner.repeating(function), *args)
 
     @contextmanager
-    def _marked_checkpoint(self) -> Iterator[None]:
+    def _marked_checkpoint(self, function: Any) -> Iterator[None]:
         """Running the tape here would drain the pipeline, so the stage recomputes these ops."""
         tape, outer = self.tape, self.tape.mark.checkpoint
         self._checkpoints += 1
+        repeats = torch.is_grad_enabled() and not recompute.leaves_no_trace(function)
+        states = self._buffer_states() if repeats else {}
+        before = {name: state for name, state in states.items() if not state[2]}
         tape.set_mark(tape.mark.stage, outer or self._checkpoints)
         try:
             yield
         finally:
             tape.set_mark(tape.mark.stage, outer)
+        for name, now in self._buffer_states().items() if before else ():
+            if now != before.get(name, now):
+                raise RuntimeError(
+                    f"{name} changes inside torch.utils.checkpoint. PyTorch would change it again "
+                    "in backward, but a stage repeats only the ops. Remove that checkpoint, and "
+                    "name the module in the plan's recompute, which changes it once."
+                )
+
+    def _buffer_states(self) -> dict[str, tuple[int, int, bool]]:
+        """Each one's identity and version, and whether the tape has yet to write to it."""
+        with self._pause():
+            return {
+                name: (id(one), tracing.version(one), id(one) in self.tape.writes)
+                for name, one in self.recorded.buffers().items()
+            }
 
     def checkpoint(self, start: Any, function: Any) -> Generator[None, Any, None]:
         """Called for each checkpoint, so that its ops run inside it and are recorded again."""
@@ -350,7 +369,7 @@ class Recorder(TorchFunctionMode):
             yield from start(function)
             return
         if self.recorded.staged:
-            with self._marked_checkpoint():
+            with self._marked_checkpoint(function):
                 yield
             return
         self.flush("the start of a checkpoint")

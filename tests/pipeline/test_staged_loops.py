@@ -210,6 +210,26 @@ def test_fallbacks_and_a_cut_that_is_skipped(cluster):
     cluster.call(run)
 
 
+class CheckpointedNorm(nn.Module):
+    def __init__(self, reentrant):
+        super().__init__()
+        self.first, self.norm, self.reentrant = nn.Linear(4, 4), nn.BatchNorm1d(4), reentrant
+
+    def forward(self, x):
+        return checkpoint(self.norm, self.first(x), use_reentrant=self.reentrant)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_buffer_that_a_checkpoint_would_change_twice_is_refused(cluster, reentrant):
+    def run():
+        model = CheckpointedNorm(reentrant).to(nbdist.comm.world().device)
+        nbdist.distribute(model, None, Plan(PP, stages=["norm"]))
+        model(torch.randn(4, 4, device=model.first.weight.device))
+
+    with pytest.raises(nbdist.WorkerError, match=r"(?s)norm\.\w+ changes inside .* recompute"):
+        cluster.call(run)
+
+
 def saved_activations(model, *args):
     """How many results of tanh this trainer keeps for backward."""
 
