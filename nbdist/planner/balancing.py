@@ -1,19 +1,17 @@
 """Where to cut a model into stages, so that the heaviest stage is as light as can be."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
+from torch import nn
 
-from nbdist.plan import Plan, PlanError, Resolved, Workers, resolve
+from nbdist.job.survey import Target
+from nbdist.plan import ForwardPolicy, ParamInfo, Plan, PlanError, Resolved, Workers, resolve
 from nbdist.planner import recomputing, timing
 from nbdist.planner.hardware import Hardware
-from nbdist.planner.trace import Span
-
-if TYPE_CHECKING:
-    from nbdist.planner.study import Study
+from nbdist.planner.step import PlannedStep
+from nbdist.planner.trace import Span, StepTrace
 
 MOST_PARTS = 8
 """Into how many microbatches a trainer's batch is cut at most."""
@@ -22,6 +20,25 @@ _DEEPEST = 16
 _MOST_REFUSALS = 4
 _COPIES = 4
 """A parameter, its gradient and two moments."""
+
+
+class _TracedModel(Protocol):
+    """What balancing needs of a `Study`."""
+
+    @property
+    def model(self) -> nn.Module: ...
+
+    @property
+    def params(self) -> tuple[ParamInfo, ...]: ...
+
+    @property
+    def modules(self) -> tuple[str, ...]: ...
+
+    def trace_under(self, policy: ForwardPolicy) -> StepTrace: ...
+
+    def complete(self, plan: Plan | None, workers: Workers) -> Target: ...
+
+    def step(self, found: Target, workers: Workers) -> PlannedStep: ...
 
 
 def depths(trainers: int) -> list[int]:
@@ -35,7 +52,7 @@ def placeholders(count: int) -> list[str]:
 
 
 def balanced(
-    study: Study, plan: Plan, workers: Workers, hardware: Hardware, memory: bool = False
+    study: _TracedModel, plan: Plan, workers: Workers, hardware: Hardware, memory: bool = False
 ) -> Plan:
     """``plan`` with other cuts, which balance the stages' time, or else their ``memory``."""
     whole = plan.replace(stages=(), microbatches=None)
@@ -81,7 +98,7 @@ def partition(weights: Sequence[float], starts: Sequence[int], count: int) -> li
     return [edges[index] for index in reversed(chosen[1:])]
 
 
-def in_microbatches(study: Study, plan: Plan, workers: Workers, hardware: Hardware) -> Plan:
+def in_microbatches(study: _TracedModel, plan: Plan, workers: Workers, hardware: Hardware) -> Plan:
     """``plan`` with the number of microbatches that gives the shortest step, unless it has one.
 
     More of them leave the stages less idle, but each costs launches and a read of the weights.
@@ -106,7 +123,7 @@ def _seconds(spans: Sequence[Span], hardware: Hardware) -> list[float]:
     return [timing.kernel_time(span.work, hardware) for span in spans]
 
 
-def _bytes(study: Study, spans: Sequence[Span], batches: int) -> list[float]:
+def _bytes(study: _TracedModel, spans: Sequence[Span], batches: int) -> list[float]:
     """A stage holds the activations of all ``batches``. A parameter counts where first read."""
     sizes = {p.name: p.nbytes * (_COPIES if p.requires_grad else 1) for p in study.params}
     return [
@@ -116,7 +133,11 @@ def _bytes(study: Study, spans: Sequence[Span], batches: int) -> list[float]:
 
 
 def _starts(
-    study: Study, resolved: Resolved, spans: Sequence[Span], count: int, refused: Collection[str]
+    study: _TracedModel,
+    resolved: Resolved,
+    spans: Sequence[Span],
+    count: int,
+    refused: Collection[str],
 ) -> list[int]:
     """The spans at which a stage may begin: between blocks, if those are enough.
 

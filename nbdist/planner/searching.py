@@ -153,7 +153,8 @@ class _Evaluator:
 
     def candidates(self) -> list[Candidate]:
         found = [one for base in self._choices.bases() for one in self.evaluate(base)]
-        compute, staged = min((one.time.compute for one in found), default=0.0), []
+        compute = min((one.time.compute for one in found), default=0.0)
+        staged: list[Candidate] = []
         for depth in self._choices.depths:
             best, idle = self._fastest(found + staged), (depth - 1) / balancing.MOST_PARTS / depth
             if best is not None and best.time.total <= compute * (1 + idle):

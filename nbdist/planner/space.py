@@ -20,6 +20,7 @@ from nbdist.spmd import presets
 if TYPE_CHECKING:
     from nbdist.planner.study import Study
 
+_EP = "ep"
 _WIDEST_MODEL_AXIS = 8
 _LARGE = 1 << 20
 
@@ -68,6 +69,8 @@ class Space:
         """Those without stages, unless the pins have some."""
         for pins in self._meshes():
             yield from self._on_mesh(pins, ())
+        if self._by_expert and not self._fixed and "tp" not in self._named:
+            yield from self._expert_parallel()
 
     @property
     def depths(self) -> list[int]:
@@ -94,6 +97,24 @@ class Space:
                 yield from self._on_mesh(
                     pins, (f"stages of equal {'memory' if memory else 'time'}",)
                 )
+
+    def _expert_parallel(self) -> Iterator[Base]:
+        """Over as many trainers as each layer has experts for, or as share a host."""
+        count, fewest = (
+            len(self._workers.trainers),
+            min(s.size for s in self._study.stacks.values()),
+        )
+        widths = [width for width in range(2, fewest + 1) if count % width == 0]
+        near = [width for width in widths if width <= (self._hardware.host_size or count)]
+        for width in dict.fromkeys(widths[-1:] + near[-1:]):
+            mesh = {"dp": count // width} if width < count or "dp" in self._named else {}
+            yield from self._on_mesh(self._pins.replace(mesh=mesh | {_EP: width}, data=None), ())
+
+    @cached_property
+    def _by_expert(self) -> dict[str, Any]:
+        stacked = {name for stack in self._study.stacks.values() for name in stack.params}
+        free = (info for info in self.free if info.name in stacked and _can_split(info))
+        return {info.name: (_EP, *[None] * (len(info.shape) - 1)) for info in free}
 
     def _on_mesh(self, pins: Plan, first: tuple[str, ...]) -> Iterator[Base]:
         mesh = mesh_of(pins, len(self._workers.trainers))
@@ -150,7 +171,9 @@ class Space:
         axes = tuple(axis for axis in mesh.within_stage if mesh.sizes[axis] > 1)
         if not axes or self._fixed or "tp" in self._named:
             yield {}, ()
-        if not axes:
+        if _EP in axes and self._by_expert:
+            yield self._by_expert, ("experts split",)
+        if not axes or (axes == (_EP,) and self._by_expert):
             return
         for place, words in self._seeds:
             yield (

@@ -29,6 +29,7 @@ from nbdist.runtime import environment
 from nbdist.sharding.parameter import Intercepted
 from nbdist.spmd.dry_run import Loss
 from nbdist.spmd.example import outline
+from nbdist.spmd.moe.stacks import ExpertStack
 
 _tracing = threading.RLock()
 """A trace sets modes that are global to the process, and widgets may call from other threads."""
@@ -98,6 +99,10 @@ class Study:
     @property
     def modules(self) -> tuple[str, ...]:
         return self._found.modules
+
+    @property
+    def stacks(self) -> Mapping[str, ExpertStack]:
+        return self._found.stacks
 
     @property
     def model(self) -> nn.Module:

@@ -10,6 +10,7 @@ import nbdist
 from nbdist import Plan, PlanError, presets
 from nbdist.planner import Hardware, search
 from nbdist.planner.searching import read_size
+from tests.experts.mixtures import mixture
 from tests.planner.zoo import encoder, mlp
 
 MIB = 1 << 20
@@ -106,6 +107,18 @@ def test_tensors_stay_whole_for_an_optimizer_that_needs_them():
         candidates = search(model, example, 2, optimizer=kind).candidates
         pins = [pin for candidate in candidates for pin in candidate.plan.place.values()]
         assert any(isinstance(pin, tuple) for pin in pins) == may_shard
+
+
+def test_heavy_experts_stay_where_they_are_and_tokens_travel():
+    model, example = mixture(), (torch.ones(64, 4),)
+    for layer in model[1:3]:
+        count, width, _ = layer.experts.up.shape
+        layer.experts.up = nn.Parameter(torch.zeros(count, width, 4096))
+        layer.experts.down = nn.Parameter(torch.zeros(count, 4096, width))
+    found = search(model, example, 2, hardware="cpu")
+    assert found.plan.mesh == {"ep": 2}, found
+    split = {name for name, spec in found.explanation.placements.items() if any(spec)}
+    assert split == {f"{layer}.experts.{name}" for layer in (1, 2) for name in ("up", "down")}
 
 
 def test_runners_up_say_why_they_lost(model):
