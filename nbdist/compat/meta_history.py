@@ -7,7 +7,7 @@
 import itertools
 import sys
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from nbdist._torch import autograd, meta
-from nbdist._torch.comm import patch
+from nbdist._torch.comm import Undo, patch
 from nbdist.runtime import state
 
 _LIBRARIES = "transformers.", "peft."
@@ -53,12 +53,12 @@ class _Histories:
         self.count = itertools.count()
 
 
-def install() -> list[Callable[[], None]]:
+def install() -> list[Undo]:
     hook = register_module_parameter_registration_hook(_registered)
     return [hook.remove, meta.unwatch_data, *meta.patch_skipping_initialisers(_skipped)]
 
 
-def patch_transformers(module: ModuleType) -> list[Callable[[], None]]:
+def patch_transformers(module: ModuleType) -> list[Undo]:
     def post_init(original: Any, model: nn.Module) -> None:
         original(model)
         _built(model.parameters())
@@ -66,7 +66,7 @@ def patch_transformers(module: ModuleType) -> list[Callable[[], None]]:
     return [patch(module.PreTrainedModel, "post_init", post_init)]
 
 
-def patch_lora(module: ModuleType) -> list[Callable[[], None]]:
+def patch_lora(module: ModuleType) -> list[Undo]:
     def reset(original: Any, layer: nn.Module, *args: Any, **kwargs: Any) -> None:
         original(layer, *args, **kwargs)
         _built(param for name, param in layer.named_parameters() if name.startswith("lora_"))

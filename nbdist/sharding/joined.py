@@ -56,7 +56,7 @@ class JoinedGradients:
     ) -> list[Slot]:
         """The plain ones that code can read through another tensor. See `Reducer.shared_grads`."""
         with autograd.unintercepted():
-            grads = {s: g for s, g in self._plain.items() if g is s.param.grad}
+            grads: dict[Slot, Any] = {s: g for s, g in self._plain.items() if g is s.param.grad}
             if not any(map(autograd.is_aliased, grads.values())):
                 return []
             every = (slot.param.grad for slot in slots if not slot.intercepted)

@@ -209,7 +209,7 @@ def of_ended(job: JobState) -> Salvage | None:
 def read_ended(job: JobState, slot: Slot, with_state: bool) -> Content | None:
     """For `JobState.read_kept`."""
     salvage = of_ended(job)
-    return salvage and salvage.whole(slot.name, slot.param.device, with_state)
+    return None if salvage is None else salvage.whole(slot.name, slot.param.device, with_state)
 
 
 def advice() -> str:

@@ -54,7 +54,7 @@ def _write(kept: Salvage, writer: Writer, name: str, key: str) -> None:
         writer.whole(("optimizer", "state", name, entry), value)
     if name in kept.record.tables:
         progress, columns = kept.table(name).whole()
-        entry = table_state.encode(progress, {})["progress"]
-        writer.whole(contents.table_entry(key, "progress"), entry)
+        encoded = table_state.encode(progress, {})["progress"]
+        writer.whole(contents.table_entry(key, "progress"), encoded)
         for column, values in columns.items():
             writer.tensor(contents.table_entry(key, column), values, None)

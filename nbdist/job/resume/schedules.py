@@ -74,7 +74,8 @@ class Schedules:
         if self._due is not None and not any(self._schedulers):
             return self._due[0]
         states = [[(type(one).__name__, one.state_dict()) for one in own] for own in self._known()]
-        return serializer.dumps(SavedSchedules(states, self._scaler and self._scaler.state_dict()))
+        scaler = None if self._scaler is None else self._scaler.state_dict()
+        return serializer.dumps(SavedSchedules(states, scaler))
 
     def forget(self) -> None:
         self._schedulers, self._scaler, self._due = [[] for _ in self._optimizers], None, None

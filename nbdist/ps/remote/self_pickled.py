@@ -47,8 +47,9 @@ def parts(obj: Any) -> ReducedParts:
         return ReducedParts(None, obj.bit_generator.state)
     if isinstance(obj, np.random.RandomState):
         return ReducedParts(None, obj.get_state(legacy=False))
-    make, args, state, *items = (*obj.__reduce_ex__(4), None)
-    return ReducedParts((make, args, [list(one or ()) for one in items[:2]]), state)
+    make, args, *rest = obj.__reduce_ex__(4)
+    items = [list(one or ()) for one in rest[1:3]]
+    return ReducedParts((make, args, items), rest[0] if rest else None)
 
 
 def set_state(obj: Any, state: Any) -> None:
