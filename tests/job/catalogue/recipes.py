@@ -235,10 +235,17 @@ def a_layer_is_called_with_computed_weights(r):
     return torch.func.functional_call(r.model.a, {"weight": r.w.tanh()}, x).square().mean()
 
 
-@at("end", raises="a runs on .* torch.jit.trace", under=["remote"])
-def a_layer_is_traced(r):
-    x = torch.ones(6, dtype=torch.float64, device=r.device)
-    return torch.jit.trace(r.model.a, x, check_trace=False)(2 * x)
+@use(raises="a runs on .* torch.jit.trace", under=["remote"])
+class ALayerIsTraced:
+    """The trace follows the weights as they train."""
+
+    def stepped(self, r):
+        self.x = torch.ones(6, dtype=torch.float64, device=r.device)
+        if r.step == 2:  # after every edit, which would make it raise
+            self.traced = torch.jit.trace(r.model.a, self.x, check_trace=False)
+
+    def end(self, r):
+        return self.traced(2 * self.x), torch.jit.trace(r.model.a, self.x)(2 * self.x)
 
 
 @at("loss")
