@@ -138,8 +138,8 @@ def test_a_trainer_stopped_in_a_vote_that_passed_catches_up(cluster, vote, cell)
 TEAR_THE_STEP = """
 import sys
 def trace(frame, event, _):
-    if frame.f_code.co_name == place and frame.f_lasti > 8:  # resumed, after the update
-        return lambda frame, event, _: 1 / 0 if "param" in frame.f_locals else None
+    if frame.f_code.co_name == place and "param" in frame.f_locals:  # resumed, after the update
+        return lambda *_: 1 / 0
 sys.settrace(trace if rank == 1 else None)
 """
 
