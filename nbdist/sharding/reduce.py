@@ -31,6 +31,7 @@ from nbdist.sharding.streams import CopyStreams
 from nbdist.traffic import Label
 
 _KEPT_BUCKETS = 1024
+_WORTH_A_CALL = 1 << 16  # elements
 
 
 class _Bucket:
@@ -166,7 +167,7 @@ class Reducer:
         with torch.inference_mode(False):
             tiles = _or_zeros(grads, bucket.slots, bucket.shapes)
             if bucket.layout is None:
-                flat = _flatten(tiles, bucket.dtype, self._buffer(bucket)).div_(self._replicas)
+                flat = _flatten(tiles, self._replicas, bucket.dtype, self._buffer(bucket))
                 work = bucket.replicas.all_reduce(flat, bucket.label)
                 reduction = _Reduction(self._launched, bucket, flat, work, consumed)
             else:
@@ -348,9 +349,7 @@ class Reducer:
             grads = [self.own.pop(s, None) if s in self._shards else s.param.grad for s in run]
             shapes = [slot.info.shape for slot in run]
             counts = list(map(prod, shapes))
-            flat = _flatten(_or_zeros(grads, run, shapes), run[0].reduce_dtype).div_(
-                self._model.size
-            )
+            flat = _flatten(_or_zeros(grads, run, shapes), self._model.size, run[0].reduce_dtype)
             self._model.all_reduce(flat, _label(run, counts)).wait()
             for slot, part in zip(run, flat.to(run[0].dtype).split(counts), strict=True):
                 whole = part.view(slot.info.shape)
@@ -372,15 +371,23 @@ def _or_zeros(
     return [s.param.new_zeros(shape, dtype=s.dtype) if g is None else g for g, s, shape in given]
 
 
-def _flatten(grads: Sequence[Tensor], dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
+def _flatten(
+    grads: Sequence[Tensor], divisor: int, dtype: torch.dtype, out: Tensor | None = None
+) -> Tensor:
+    """Large gradients are divided as they are copied, which saves a pass through memory."""
     with autograd.unintercepted():
         parts = [(g.to_dense() if g.is_sparse else g).reshape(-1) for g in grads]
-    if parts[0].dtype is dtype:
-        return torch.cat(parts, out=out)
-    counts = [len(part) for part in parts]
+    counts = [part.numel() for part in parts]
     out = parts[0].new_empty(sum(counts), dtype=dtype) if out is None else out
-    autograd.foreach_copy_(out.split(counts), parts)
-    return out
+    if parts[0].dtype is not dtype:
+        autograd.foreach_copy_(out.split(counts), parts)
+    elif out.numel() < _WORTH_A_CALL * len(parts):
+        torch.cat(parts, out=out)
+    else:
+        for part, place in zip(parts, out.split(counts), strict=True):
+            torch.div(part, divisor, out=place)
+        return out
+    return out.div_(divisor)
 
 
 def _label(slots: Sequence[Slot], counts: Sequence[int]) -> Label:
