@@ -16,7 +16,7 @@ PAIRS = ("replicated", "DDP", "<= 1.05"), ("ZeRO-3", "FSDP2", "<= 1")
 RACES = (  # the workload, rounds, and steps in a round
     (EncoderLayers(rows=4, length=16, width=64), 30, 4),
     (EncoderLayers(rows=4, length=128, width=256), 9, 1),
-    (DistilGPT2(rows=1, length=64), 6, 1),
+    (DistilGPT2(rows=1, length=64), 12, 1),
 )
 
 

@@ -93,7 +93,7 @@ def _large_model() -> list[Row]:
     ]
 
 
-def _watched(cluster: nbdist.Cluster, rounds: int = 8, seconds: float = 3.0) -> Row:
+def _watched(cluster: nbdist.Cluster, rounds: int = 16, seconds: float = 3.0) -> Row:
     """Watched and unwatched spells take turns, so that noise strikes both."""
 
     def step_time() -> float:

@@ -23,7 +23,7 @@ from benchmarks.peers import suspended
 from benchmarks.report import Row, show
 
 BATCH, DIM, ROWS, LR = 16_384, 64, 1_000_000, 0.01
-ROUNDS, STEPS, WARMUP = 5, 30, 5
+ROUNDS, STEPS, WARMUP = 15, 30, 5
 _state = {}
 
 

@@ -16,7 +16,7 @@ def measure() -> list[Row]:
     with trainers(BACKENDS[0]) as ours, plain_processes(1) as alone:
         for kind, target in TARGETS.items():
             sides = {kind: Side(ours, kind, BACKENDS[0]), "alone": Side(alone, "plain", None)}
-            own, plain = Race(TinyLlama(1, 8), sides).steady(rounds=10, steps=2).values()
+            own, plain = Race(TinyLlama(1, 8), sides).steady(rounds=20, steps=2).values()
             rows.append(Row(f"Step, {kind}, 32-layer Llama", own.wall, plain.wall, *peer, target))
             rows.append(Row("Its CPU time on one trainer", own.cpu, plain.cpu, *peer))
     return rows

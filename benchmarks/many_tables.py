@@ -15,7 +15,7 @@ import nbdist
 from benchmarks.embeddings import STEPS, WARMUP, milliseconds, raw_ids
 from benchmarks.report import Row, show
 
-TABLES, ROWS, DIM, BATCH, LR, ROUNDS = 26, 20_000, 16, 512, 0.01, 7
+TABLES, ROWS, DIM, BATCH, LR, ROUNDS = 26, 20_000, 16, 512, 0.01, 25
 
 
 def batches(seed: int) -> torch.Tensor:

@@ -21,7 +21,7 @@ from benchmarks import racing
 from benchmarks.report import Row, show
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TOKENS, ROUNDS, STEPS = 64, 4, 2
+TOKENS, ROUNDS, STEPS = 64, 6, 2
 
 
 class Clock(transformers.TrainerCallback):
