@@ -4,14 +4,9 @@ import os
 
 import pytest
 
-# These start their own workers. The rest use shared clusters, which only one process then needs.
-OWN_WORKERS = (
-    "notebooks/",
-    "tests/comm/",
-    "tests/scripts/",
-    "tests/test_",
-    "tests/ui/test_browser",
-)
+# One process runs the tests that use the shared clusters, so that each starts once. It also takes
+# these, which share workers of their own. The other process runs the rest.
+WITH_SHARED = ("tests/cluster/", "tests/gpu/")
 
 # Each of these starts a browser, a training framework or a compiler, or trains a pretrained model.
 SLOW = ("notebooks/08-", "tests/compile/", "tests/integrations/", "tests/ui/test_browser")
@@ -38,10 +33,9 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        own = item.nodeid.startswith(OWN_WORKERS) and "clusters" not in getattr(
-            item, "fixturenames", ()
-        )
-        item.add_marker(pytest.mark.xdist_group(name="own" if own else "shared"))
+        fixtures = getattr(item, "fixturenames", ())
+        shared = "cluster_cache" in fixtures or item.nodeid.startswith(WITH_SHARED)
+        item.add_marker(pytest.mark.xdist_group(name="shared" if shared else "own"))
         if item.nodeid.startswith(SLOW):
             item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("slow") and not config.getoption("--slow"):
