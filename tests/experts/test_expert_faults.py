@@ -12,6 +12,7 @@ from nbdist import WorkerError, spmd
 from nbdist.sharding import buckets
 from tests.experts import mixtures
 from tests.experts.mixtures import MixtureTwins, by_expert, mixture, mixture_loss
+from tests.job.twins import Side, adamw
 from tests.spmd.harness import close, randn
 
 pytestmark = pytest.mark.slow
@@ -102,3 +103,18 @@ def load_checkpoint_and_generate(folder):
 
 def test_pretrained_weights_and_generations_of_different_lengths(cluster, tmp_path):
     cluster.call(load_checkpoint_and_generate, str(tmp_path))
+
+
+def resume_under_other_plans():
+    twins = MixtureTwins().train(2)
+    for plan in nbdist.Plan(place={"*.experts.*": "ps"}), by_expert(), by_expert():
+        model = mixture().to(nbdist.comm.world().device, torch.float64)
+        optimizer = adamw(model)
+        twins.job = nbdist.distribute(model, optimizer, plan, resume=True)
+        twins.ours = Side(model, optimizer, model, twins.job.no_sync, schedule=False)
+        assert twins.job.step == twins.number
+        twins.train(2).check()
+
+
+def test_a_new_model_resumes_from_experts_and_into_them(cluster):
+    cluster.call(resume_under_other_plans)

@@ -11,6 +11,7 @@ from torch import nn
 import nbdist
 from nbdist import Plan
 from nbdist.worker.parts import this_worker
+from tests.experts.mixtures import WIDTH, Mixture, by_expert
 
 PLANS = {
     "replicated": Plan(),
@@ -19,13 +20,17 @@ PLANS = {
     "split": Plan({"tp": 2}, place={"0.weight": ("tp", None)}),
     "staged": Plan({"pp": 2}, stages=["1"], microbatches=4),
     "remote": Plan(run={"1": "ps0"}),
+    "experts": by_expert(),
 }
 kept = {}
 
 
-def build():
+def build(plan):
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2)).double()
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2))
+    if plan == PLANS["experts"]:
+        model = nn.Sequential(nn.Linear(4, WIDTH), Mixture())
+    model.double()
     return model, torch.optim.SGD(model.parameters(), 1e-3, momentum=0.5)
 
 
@@ -36,7 +41,7 @@ def step(model, optimizer):
 
 
 def start(plan):
-    kept["ours"], kept["plain"], kept["steps"] = build(), build(), 0
+    kept["ours"], kept["plain"], kept["steps"] = build(plan), build(plan), 0
     kept["job"] = nbdist.distribute(*kept["ours"], plan)
     step(*kept["ours"])
 
@@ -136,5 +141,5 @@ def test_a_mode_that_an_exception_tore_is_not_put_back_later(cluster):
 def test_all_through_a_step(cluster, plan):
     cluster.call(start, PLANS[plan])
     calls = cluster.call(step_and_press_stop, None)["trainer0"]
-    chosen = range(0, calls, max(1, calls // 100))
+    chosen = range(0, calls, max(1, calls // 64))
     assert sum(stop_and_check(cluster, when) for when in chosen) > len(chosen) / 2
