@@ -146,11 +146,9 @@ class Run:
             worker = prompts[0][0]
             # Stay with one worker's debugger while it keeps asking. Quitting it ends the others'.
             while not self.done and asked_by(worker):
-                patience = 10 if _QUITS.fullmatch(self._answer(worker)) else 0.5
-                self._hub.wait(
-                    lambda: self.done or asked_by(worker),  # noqa: B023
-                    patience if prompts else 0,
-                )
+                quits = _QUITS.fullmatch(self._answer(worker))
+                patience = 10 if quits else 0.5 if prompts else 0
+                self._hub.wait(lambda: self.done or asked_by(worker), patience)  # noqa: B023
 
     def _answer(self, worker: str) -> str:
         """Put a worker's prompt to the user. Returns the prompt with its answer."""

@@ -156,6 +156,19 @@ def test_quitting_the_debugger_ends_the_cell_as_quietly_as_a_local_one(kernel, w
     kernel.run("%%distributed\ndist.barrier()")
 
 
+def test_a_debugger_that_opens_while_another_is_quitting_is_not_shown(kernel):
+    code = """%%distributed
+import pdb, time
+time.sleep(1 - rank)
+try:
+    pdb.set_trace()
+    dist.barrier()
+finally:
+    time.sleep(2 * rank)
+"""
+    assert len(kernel.fail(code, answers=["q"]).prompts) == 1
+
+
 def test_an_endless_flood_can_be_stopped(kernel):
     cell = kernel.send(
         "%%distributed\nimport time\nwhile True: print('x\\n' * 9999); time.sleep(0.001)"
