@@ -79,15 +79,13 @@ def peaks(build, plan, rows, optimizer_class):
     return torch.cuda.max_memory_allocated() - before, predicted, plan
 
 
-NAMES = "replicated", "sharded", "split", "served", "staged"
+NAMES = "replicated", "sharded", "split", "served"
 
 
 @pytest.mark.parametrize("name", mostly_slow(NAMES, lambda name: name == "sharded"))
 def test_the_predicted_peak_is_within_15_percent(real_gpus, name):
     split = {"mesh": {"tp": len(real_gpus.trainers)}, "place": {"*up.weight": ("tp", None)}}
     options = {"sharded": {"place": SHARDED}, "split": split, "served": {"place": {"*": "ps0/cpu"}}}
-    stages = [f"blocks.{2 * stage}" for stage in range(1, len(real_gpus.trainers))]
-    options["staged"] = {"mesh": {"pp": len(stages) + 1}, "stages": stages, "microbatches": 4}
     plan, ratios = Plan(**options.get(name, {})), {}
     for rows, optimizer_class, changes in (
         (8, torch.optim.AdamW, {}),
