@@ -23,7 +23,6 @@ _CALL = nn.Module._call_impl.__code__
 
 unintercepted = torch._C.DisableTorchFunction
 transforms_active = torch._C._are_functorch_transforms_active
-jit_tracing = torch._C._is_tracing
 
 
 class Uncomputed(RuntimeError):

@@ -255,7 +255,7 @@ class Intercepted:
                         leaf._nbdist_handler.check_in_graph()
             return call_for_metadata(func, args, kwargs)
         # A gather can't run inside torch.func's wrappers, and a trace would keep it as a constant.
-        if tracing.transforms_active() or tracing.jit_tracing():
+        if tracing.transforms_active() or torch.jit.is_tracing():
             with autograd.unintercepted():
                 return func(*args, **kwargs)
         if _is_special(func) and (result := _special(func, args, kwargs)) is not NotImplemented:
