@@ -141,5 +141,5 @@ def test_a_mode_that_an_exception_tore_is_not_put_back_later(cluster):
 def test_all_through_a_step(cluster, plan):
     cluster.call(start, PLANS[plan])
     calls = cluster.call(step_and_press_stop, None)["trainer0"]
-    chosen = range(0, calls, max(1, calls // 64))
+    chosen = range(0, calls, max(1, calls // 100))
     assert sum(stop_and_check(cluster, when) for when in chosen) > len(chosen) / 2
